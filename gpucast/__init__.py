@@ -1,0 +1,33 @@
+"""Predict a PyTorch model's step time, memory and throughput on GPUs you don't have.
+
+Only the names listed here are public. They load on first use, because torch takes seconds to import.
+"""
+
+from importlib import import_module
+from typing import Any
+
+from gpucast.errors import GpucastError
+
+_HOMES = {
+    "Prediction": "gpucast.forecast.prediction",
+    "RecorderCallback": "gpucast.profiling.recorder.callback",
+    "explain": "gpucast.forecast.explain",
+    "phase": "gpucast.profiling.recorder.session",
+    "predict": "gpucast.forecast.predict",
+    "record": "gpucast.profiling.recorder.session",
+    "register_operator": "gpucast.graph.costs",
+    "sweep": "gpucast.forecast.sweep",
+}
+
+__all__ = ["GpucastError"]
+__all__ += list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'gpucast' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,3 @@
+from gpucast.cli.main import main
+
+main()

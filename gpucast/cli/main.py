@@ -1,0 +1,36 @@
+"""The `gpucast` command: it finds the commands and turns errors into one message."""
+
+import pkgutil
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+import typer
+
+from gpucast.cli import commands
+from gpucast.errors import GpucastError
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(
+        help="Predict a PyTorch model's step time, memory and throughput on GPUs you don't have.",
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+    # A callback keeps the commands as sub-commands, however few there are.
+    app.callback()(lambda: None)
+    for found in pkgutil.iter_modules(commands.__path__):
+        app.command(found.name)(import_module(f"{commands.__name__}.{found.name}").command)
+    return app
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        build_app()(args=arguments, prog_name="gpucast")
+    except GpucastError as error:
+        print(error, file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,1 @@
+"""The measurement record, its importers and the splits."""

@@ -1,0 +1,50 @@
+"""The measurement record, which imported and crawled timings share."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from gpucast.graph.recipe import Recipe
+from gpucast.hardware.device import Device
+from gpucast.workload import Workload
+
+RECORD_VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Protocol:
+    """What the timer included, and the software under it. The defaults are what `predict` assumes."""
+
+    torch_version: str = ""  # empty if unknown, and for a current PyTorch
+    cudnn_benchmark: bool = True
+    upload: Literal["none", "pageable", "pinned"] = "none"  # the copy of the batch to the device
+    loader: bool = False  # the wait for real data
+    autograd: bool = False  # inference with autograd left on
+    grad_scaler: bool = False
+    ratios_only: bool = False  # the step carries a large cost of the harness, so only speed-ups mean anything
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Measurement:
+    source: str  # the leaderboard's subset, such as "timm"
+    system: str  # rows with the same source and system share a host and software; never a host name
+    recipe: Recipe
+    workload: Workload
+    device: Device
+    protocol: Protocol = Protocol()
+    architecture: str = ""  # the key of the `model` split
+    family: str = ""  # the key of the `family` split
+    table: str = ""  # the file within the source, where a split or subset depends on it
+    status: str = "ok"  # or why there is no time
+    latency_ms: float | None = None  # one step; None also where only memory is usable
+    spread_ms: float | None = None
+    forward_ms: float | None = None
+    backward_ms: float | None = None
+    optimizer_ms: float | None = None
+    peak_allocated_bytes: int | None = None
+    peak_device_bytes: int | None = None
+    max_batch: int | None = None
+    environment: tuple[tuple[str, str], ...] = ()  # host and library versions, as sorted pairs
+
+    @property
+    def is_operator(self) -> bool:
+        return self.recipe.model.startswith("op:")

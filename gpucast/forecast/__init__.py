@@ -1,0 +1,1 @@
+"""Answers from a checkpoint: predict, sweep, explain and calibrate."""

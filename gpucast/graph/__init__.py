@@ -1,0 +1,1 @@
+"""Models as graphs of the kernels that CUDA would launch."""

@@ -1,0 +1,136 @@
+"""The operator graph: the kernels of one step in launch order, and the memory that they touch.
+
+This module does not import torch. Sizes are affine in the batch, so that one graph serves every batch.
+"""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+Phase = Literal["forward", "backward", "optimizer"]
+Kind = Literal[
+    "matmul",
+    "conv",
+    "attention",
+    "recurrent",
+    "batch_norm",
+    "layer_norm",  # also RMS norm
+    "group_norm",
+    "softmax",
+    "pool",
+    "reduce",
+    "elementwise",
+    "cast",
+    "copy",  # clone, contiguous, pad, roll, flip, repeat
+    "concat",
+    "index",  # gather, scatter, embedding, unfold
+    "resample",
+    "sort",
+    "fill",
+    "random",  # dropout too
+    "foreach",  # an optimizer's multi-tensor kernel
+    "other",
+]
+Layout = Literal["contiguous", "channels_last", "strided", "broadcast"]
+Role = Literal["weight", "gradient", "optimizer", "input", "activation", "autocast", "temporary"]
+
+
+class Affine(NamedTuple):
+    """A count that is `fixed + per_sample * batch`."""
+
+    fixed: int
+    per_sample: int = 0
+
+    def at(self, batch: int) -> int:
+        return self.fixed + self.per_sample * batch
+
+
+class Operand(NamedTuple):
+    shape: tuple[int, ...]
+    batch_dim: int | None  # this dimension is given per sample, and grows with the batch
+    dtype: str  # torch's name without the prefix, such as "float16"
+    layout: Layout
+
+
+class Gemm(NamedTuple):
+    """`groups` products of (m, k) by (k, n).
+
+    A convolution gives its implicit product (forward: m is batch x output pixels, n and k are per group), and
+    attention gives groups = batch x heads, m = queries, n = keys, k = head width.
+    """
+
+    groups: Affine
+    m: Affine
+    n: Affine
+    k: Affine
+
+
+class Conv(NamedTuple):
+    """The forward convolution, also on the kernels of its gradients."""
+
+    in_channels: int
+    out_channels: int
+    groups: int
+    kernel_area: int
+    stride: int
+    dilation: int
+    out_pixels: int  # per sample and channel
+    channels_last: bool
+    transposed: bool
+
+
+class Kernel(NamedTuple):
+    """What one operator call does. Equal calls share one entry of `Graph.kernels`."""
+
+    op: str  # such as "aten.convolution"
+    kind: Kind
+    phase: Phase
+    dtype: str  # of the arithmetic
+    inputs: tuple[Operand, ...]
+    outputs: tuple[Operand, ...]
+    flops: Affine  # matmuls, convolutions, attention in full and recurrent layers; otherwise 0
+    read_bytes: Affine
+    written_bytes: Affine
+    gemm: Gemm | None = None
+    conv: Conv | None = None
+    gradient: Literal["none", "input", "weight"] = "none"  # which gradient a backward convolution computes
+    causal: bool = False  # attention that skips the masked half of its `flops`
+    launches: int = 1  # more for a recurrent layer or a multi-tensor kernel
+    known: bool = True  # False if it has no cost rule and is priced by its bytes
+
+
+class Node(NamedTuple):
+    kernel: int  # index into Graph.kernels
+    module: str  # dotted path in the model; a backward node has its forward node's
+    producers: tuple[int, ...]  # earlier nodes whose results it reads, through any views
+    views: int  # operators that launch nothing, dispatched since the previous node
+
+
+class Storage(NamedTuple):
+    """One allocation, shared by all its views. It is live from node `born` to node `dies`, both included."""
+
+    size_bytes: Affine
+    role: Role
+    born: int
+    dies: int
+
+
+class Gradient(NamedTuple):
+    parameter: str
+    size_bytes: int
+    node: int  # the backward node after which it is complete
+
+
+@dataclass(frozen=True, kw_only=True)
+class Graph:
+    kernels: tuple[Kernel, ...]
+    nodes: tuple[Node, ...]
+    storages: tuple[Storage, ...]
+    gradients: tuple[Gradient, ...]  # in the order in which they become ready
+    parameters: int  # shared weights counted once
+    input_bytes: Affine
+    only_batch: int | None = None  # set if the graph holds for this batch alone; its sizes are then all fixed
+    warnings: tuple[str, ...] = ()
+
+    def forward_flops(self, batch: int) -> int:
+        kernels = (self.kernels[node.kernel] for node in self.nodes)
+        return sum(kernel.flops.at(batch) for kernel in kernels if kernel.phase == "forward")

@@ -1,0 +1,1 @@
+"""Baselines, and the runs that score them beside the network."""

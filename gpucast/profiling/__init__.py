@@ -1,0 +1,1 @@
+"""Measuring real runs: the crawler, machine roofs and the workflow recorder."""
