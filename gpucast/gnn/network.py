@@ -1,0 +1,184 @@
+"""The network: message passing over the graph, then a head that prices each node on a device."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch_geometric.nn import SimpleConv
+
+from gpucast.gnn.batch import Batch
+from gpucast.gnn.kernel_features import KERNEL_FEATURES
+from gpucast.gnn.roofs import LOAD_FEATURES
+from gpucast.gnn.setting_features import SOFTWARE_FEATURES, SPEC_FEATURES
+from gpucast.gnn.vocabulary import Vocabulary
+
+# A hardware embedding starts with log factors on these roofs. The rest of it conditions the head.
+SCALES = ("all", "compute", "tensor_cores", "issue", "memory", "launch")
+# A source or a system has a log factor on each of these.
+SYSTEM_TERMS = ("host", "device", "upload", "loader")
+
+# For compute, waves, issue, memory and launch: the least, the starting and the greatest multiple of the roof.
+_BOUNDS = torch.tensor([(1, 1.8, 100), (0.003, 0.15, 4), (0.1, 3, 500), (0.9, 1.25, 30), (0.4, 1.2, 20)]).log().T
+_LAUNCH_MS = 0.002
+_DISPATCH_MS = 0.012
+_VIEW_MS = 0.002
+_STEP_MS = 0.02
+_PAGEABLE_BYTES_PER_MS = 8e6
+_LOADER_BYTES_PER_MS = 4e6
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shape:
+    width: int = 64
+    head_width: int = 48
+    hardware_width: int = 6
+    edges: bool = True
+    # In training only:
+    context_dropout: float = 0.1  # so that one-node graphs and whole models share what they teach
+    op_dropout: float = 0.1
+    device_dropout: float = 0.2
+    spec_noise: float = 0.1
+
+
+class Times(NamedTuple):
+    step_ms: Tensor  # [S]
+    device_ms: Tensor  # [S]
+    host_ms: Tensor  # [S]
+    host_share: Tensor  # [S]
+    pair_device_ms: Tensor  # [P], for one of the merged nodes
+    pair_host_ms: Tensor  # [P]
+    pair_roofs_ms: Tensor  # [5, P]: compute, waves, issue, memory, launch
+
+
+class Network(nn.Module):
+    """Step time as bounded departures from each node's roofs.
+
+    node    h_i = f(x_i, mean of x_j over producers, mean of x_j over consumers)
+    device  d_i = |(a_r * roof_r)_r|_2 + launch,   a = bounded(head(h_i, load_i, hardware, software))
+    step    t   = |(sum of d_i, sum of host_i)|_p
+    """
+
+    def __init__(self, shape: Shape, vocabulary: Vocabulary) -> None:
+        super().__init__()
+        self.shape = shape
+        width, head_width = shape.width, shape.head_width
+        self.read_kernel = nn.Linear(KERNEL_FEATURES, width)
+        self.op_terms = _terms(len(vocabulary.ops), width)
+        self.refine_kernel = nn.Linear(width, width)
+        self.gather = SimpleConv(aggr="mean")
+        self.send = nn.Linear(width, width, bias=False)
+        self.combine = nn.Linear(2 * width, width)
+        self.to_head = nn.Linear(width, head_width)
+        self.to_host = nn.Linear(width, 1)
+
+        # Linear in the spec sheet, because a few dozen GPUs cannot pin down anything freer.
+        embedding_width = len(SCALES) + shape.hardware_width
+        self.read_spec = nn.Linear(SPEC_FEATURES, embedding_width, bias=False)
+        self.design_terms = _terms(len(vocabulary.designs), embedding_width)
+        self.device_terms = _terms(len(vocabulary.devices), embedding_width)
+        self.source_terms = _terms(len(vocabulary.sources), len(SYSTEM_TERMS))
+        self.system_terms = _terms(len(vocabulary.systems), len(SYSTEM_TERMS))
+
+        self.read_load = nn.Linear(LOAD_FEATURES, head_width, bias=False)
+        self.read_setting = nn.Linear(shape.hardware_width + SOFTWARE_FEATURES, head_width, bias=False)
+        self.hidden = nn.Linear(head_width, head_width)
+        self.out = nn.Linear(head_width, _BOUNDS.shape[1] + 1)
+        # Log factors on the host's time: always, with autograd, compiled, per view, and the overlap's sharpness.
+        self.host_terms = nn.Parameter(torch.tensor([0.0, 0.2, -0.3, 0.0, 0.0]))
+        # Training starts from the plain roofline.
+        for layer in (self.out, self.to_host, self.read_spec):
+            for parameter in layer.parameters():
+                nn.init.zeros_(parameter)
+
+    def embed_nodes(self, batch: Batch) -> Tensor:
+        """[N, width]. This sees neither the batch size nor the device."""
+        op = batch.kernel_op * self._keep(len(batch.kernel_op), self.shape.op_dropout)
+        kernel = F.silu(self.read_kernel(batch.kernel_features) + self.op_terms(op))
+        kernel = kernel + F.silu(self.refine_kernel(kernel))
+        size = (len(kernel), len(batch.node_kernel))
+        messages = zip(self.send(kernel).chunk(2, dim=1), (batch.producers, batch.consumers), strict=True)
+        context = torch.cat([self.gather((sent, None), edges, size=size) for sent, edges in messages], dim=1)
+        context = context * self._keep(len(context), self.shape.context_dropout)[:, None]
+        node = kernel.index_select(0, batch.node_kernel)
+        return node + F.silu(self.combine(torch.cat([node, context], dim=1)))
+
+    def embed_hardware(self, batch: Batch) -> Tensor:
+        """[S, SCALES + hardware_width]. A device never measured has the part that its spec sheet gives."""
+        design, device = batch.numbers[:, 0], batch.numbers[:, 1]
+        spec = batch.spec
+        if self.training:
+            chance = torch.rand(len(spec))
+            # No spec sheet says how a CPU differs from the next one.
+            hidden = (chance < self.shape.device_dropout) & (batch.settings["cpu"] == 0)
+            device = device * ~hidden
+            design = design * ~(hidden & (chance < self.shape.device_dropout / 2))
+            spec = spec + F.pad(torch.randn_like(spec[:, :-2]), (0, 2)) * hidden[:, None] * self.shape.spec_noise
+        return self.read_spec(spec) + self.design_terms(design) + self.device_terms(device)
+
+    def forward(self, batch: Batch, nodes: Tensor | None = None) -> Times:
+        """`nodes` is `embed_nodes(batch)`, for a caller that has it already."""
+        nodes = self.embed_nodes(batch) if nodes is None else nodes
+        roofs, settings, node, setting = batch.roofs, batch.settings, batch.pair_node, batch.pair_setting
+        scales, hardware = self.embed_hardware(batch).split([len(SCALES), self.shape.hardware_width], dim=1)
+        condition = self.read_setting(torch.cat([hardware, batch.software], dim=1))
+        hidden = self.to_head(nodes).index_select(0, node) + condition.index_select(0, setting)
+        hidden = F.silu(torch.addmm(hidden, roofs["load"], self.read_load.weight.T))
+        hidden = F.silu(self.hidden(hidden))
+        # Transposed, so that each of the narrow outputs is contiguous.
+        logits, kept = torch.addmm(self.out.bias[:, None], self.out.weight, hidden.T).split([_BOUNDS.shape[1], 1])
+
+        least, start, most = _BOUNDS[:, :, None]
+        multiple = least + (most - least) * torch.sigmoid(logits + torch.logit((start - least) / (most - least)))
+        every, compute, tensor_cores, issue, memory, launch = scales.T.index_select(1, setting)
+        compute = compute + tensor_cores * roofs["tensor_cores"]
+        multiple = (multiple + every + torch.stack([compute, compute, issue, memory, launch])).exp()
+        # Under compile a node may vanish into its neighbour.
+        remains = 1 - roofs["fused_share"] * torch.sigmoid(2 - 2 * kept[0])
+        nominal_ms = [
+            roofs["compute_ms"] * roofs["compute_floor"],
+            roofs["wave_ms"],
+            roofs["issue_ms"] * remains,
+            roofs["memory_ms"] * remains,
+            roofs["launches"] * remains * _LAUNCH_MS,
+        ]
+        roofs_ms = multiple * torch.stack(nominal_ms)
+        pair_device_ms = (roofs_ms[:-1].square().sum(0) + 1e-14).sqrt() + roofs_ms[-1]
+
+        always, autograd, compiled, view, sharpness = self.host_terms
+        dispatch_ms = _DISPATCH_MS * (1.5 * torch.tanh(self.to_host(nodes)[:, 0])).exp()
+        eager = 1 - settings["compile"][setting]
+        # A kernel that launches many times does so from C++, at a fraction of the cost of a Python call.
+        pair_host_ms = dispatch_ms.index_select(0, node) * (1 - roofs["fused_share"])
+        pair_host_ms = pair_host_ms + (roofs["launches"] - 1) * 2 * _LAUNCH_MS
+        pair_host_ms = pair_host_ms + batch.node_views[node] * eager * (_VIEW_MS * view.exp())
+
+        def total(pair_ms: Tensor) -> Tensor:
+            return torch.zeros(len(batch.spec)).index_add(0, setting, pair_ms * batch.node_count[node])
+
+        terms = self.source_terms(batch.numbers[:, 2]) + self.system_terms(batch.numbers[:, 3])
+        host_factor, device_factor, upload_factor, loader_factor = terms.exp().T
+        host_factor = host_factor * (always + autograd * settings["autograd"] + compiled * settings["compile"]).exp()
+        input_bytes = settings["input_bytes"]
+        device_ms = total(pair_device_ms) * device_factor + 1e-6
+        host_ms = (total(pair_host_ms) + _STEP_MS) * host_factor
+        issue_ms = host_ms + settings["loader"] * input_bytes / _LOADER_BYTES_PER_MS * loader_factor
+        upload_ms = settings["pageable"] * input_bytes / _PAGEABLE_BYTES_PER_MS * upload_factor
+        upload_ms = upload_ms + input_bytes / settings["pinned_bytes_per_ms"]
+
+        # The host runs ahead of the device, so a step is nearer the larger of the two than their sum.
+        power = 1 + (1 - settings["serial"]) * (math.log(4) + sharpness).exp()
+        log_device, log_issue = device_ms.log() * power, issue_ms.log() * power
+        step_ms = (torch.logaddexp(log_device, log_issue) / power).exp() + upload_ms
+        host_share = torch.sigmoid(log_issue - log_device)
+        return Times(step_ms, device_ms, host_ms, host_share, pair_device_ms, pair_host_ms, roofs_ms)
+
+    def _keep(self, count: int, dropout: float) -> Tensor:
+        return torch.rand(count) >= dropout if self.training else torch.ones(count, dtype=torch.bool)
+
+
+def _terms(count: int, width: int) -> nn.Embedding:
+    """Terms that start at zero, and stay so for number 0."""
+    return nn.Embedding.from_pretrained(torch.zeros(count + 1, width), freeze=False, padding_idx=0)

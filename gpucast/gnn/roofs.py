@@ -1,0 +1,100 @@
+"""The physics that the network departs from: each node's time at a device's nominal limits."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpucast.gnn.encode import DTYPES, Columns
+from gpucast.gnn.kernel_features import is_depthwise, is_kind
+from gpucast.gnn.setting_features import PATHS
+
+LOAD_FEATURES = 12
+_TILE = 128
+# Data that fits in L2 moves about four times as fast as from device memory.
+_L2_SAVING = 0.75
+# Winograd's F(4x4, 3x3) saves at most 4 in multiplications, and GeForce boards boost past their nominal clock.
+_WINOGRAD_FLOOR = 0.3
+_PLAIN_FLOOR = 0.8
+
+
+@dataclass(frozen=True)
+class Roofs:
+    """One entry per pair of a setting and a merged node of its graph."""
+
+    compute_ms: np.ndarray
+    wave_ms: np.ndarray  # whole waves of whole tiles
+    issue_ms: np.ndarray  # one instruction per value on every lane
+    memory_ms: np.ndarray
+    fused_share: np.ndarray  # the share of its bytes that a compiler could keep in registers
+    compute_floor: np.ndarray  # the least share of compute_ms that any algorithm needs
+    tensor_cores: np.ndarray
+    launches: np.ndarray
+    load: np.ndarray  # [pairs, LOAD_FEATURES]: how the work sits on the device
+
+
+def node_roofs(
+    kernels: Columns, nodes: Columns, settings: Columns, node: np.ndarray, setting: np.ndarray, fuse: bool
+) -> Roofs:
+    """`node` and `setting` index the pairs."""
+    kernel = nodes["kernel"].astype(np.intp)[node]
+    batch, sms = settings["batch"][setting], settings["sms"][setting]
+
+    def sized(name: str) -> np.ndarray:
+        return kernels[name][kernel] + kernels[f"{name}_per_sample"][kernel] * batch
+
+    flops = sized("flops") * (1 - kernels["causal"] / 2)[kernel]
+    read, written, elements = sized("read_bytes"), sized("written_bytes"), sized("elements") + 1
+    groups, m, n, k = (sized(f"gemm_{name}") for name in ("groups", "m", "n", "k"))
+    peaks = np.stack([settings[path] for path in PATHS], axis=1)
+    peak = peaks[setting, _paths(kernels)[kernel]]
+    tensor_cores = peak > peaks[setting, 0]
+
+    moved = read + written + 1
+    cache_fill = moved / settings["l2_bytes"][setting]
+    plain_memory_ms = moved / settings["bytes_per_ms"][setting]
+    compute_ms = flops / peak
+    tiled = (is_kind(kernels, "matmul", "conv") & ~is_depthwise(kernels))[kernel]
+    tiles = groups * np.ceil(m / _TILE) * np.ceil(n / _TILE)
+    fused = (read * nodes["fused_reads"][node] + written * nodes["fused_writes"][node]) / moved
+    fused *= settings["compile"][setting] * fuse
+    winograd = (kernels["kernel_area"] > 1) & (kernels["stride"] == 1)
+
+    has_gemm = groups > 0
+    load = [
+        np.tanh(np.log(cache_fill) / 2),
+        np.log(elements / sms).clip(4, 17) / 3 - 4,
+        np.log(elements).clip(8, 23) / 3 - 5.5,
+        np.log((read + 1) / (written + 1)).clip(-4, 4) / 2,
+        has_gemm * np.log(tiles / sms + 0.01).clip(max=5) / 2,
+        has_gemm * np.log(compute_ms / plain_memory_ms + 0.01).clip(max=3) / 2,
+        has_gemm * np.log(flops / moved + 1).clip(max=7) / 3,
+        np.log1p(m.clip(max=2**16)) / 5,
+        np.log1p(k.clip(max=2**16)) / 5,
+        np.log1p(groups.clip(max=2**12)) / 5,
+        tensor_cores,
+        fused,
+    ]
+    return Roofs(
+        compute_ms=compute_ms,
+        wave_ms=tiled * np.ceil(tiles / sms) * (2 * _TILE * _TILE * k) * (sms / peak),
+        issue_ms=elements / settings["issue_per_ms"][setting],
+        memory_ms=plain_memory_ms * (1 - _L2_SAVING / (1 + (2 * cache_fill.clip(max=1e4)) ** 2)),
+        fused_share=fused,
+        compute_floor=np.where(winograd, np.float32(_WINOGRAD_FLOOR), np.float32(_PLAIN_FLOOR))[kernel],
+        tensor_cores=tensor_cores,
+        launches=kernels["launches"][kernel],
+        load=np.stack(load, dtype=np.float32).T,
+    )
+
+
+def _paths(kernels: Columns) -> np.ndarray:
+    """Each kernel's index into PATHS."""
+    dtype = kernels["dtype"]
+    cases = {
+        "fp64": dtype == DTYPES.index("float64"),
+        "vector": is_depthwise(kernels) | ~is_kind(kernels, "matmul", "conv", "attention", "recurrent"),
+        "fp16": dtype == DTYPES.index("float16"),
+        "bf16": dtype == DTYPES.index("bfloat16"),
+        "fp32_conv": is_kind(kernels, "conv", "recurrent"),
+    }
+    return np.select(list(cases.values()), [PATHS.index(path) for path in cases], PATHS.index("fp32_matmul"))

@@ -1,0 +1,91 @@
+"""A device's spec sheet and a measurement's protocol as numbers."""
+
+import math
+import re
+from functools import lru_cache
+
+from gpucast.dataset.record import Protocol
+from gpucast.gnn.step import Setting
+from gpucast.hardware.device import Device
+
+# The ways to do arithmetic, each with a peak of its own.
+PATHS = ("vector", "fp32_matmul", "fp32_conv", "fp16", "bf16", "fp64")
+# Releases that changed kernel speed: cuDNN 8, its v8 API, PyTorch 2, cuDNN 9, and the newest measured.
+_RELEASES = ((1, 7), (1, 13), (2, 0), (2, 4), (2, 8))
+_PCIE3_GBPS = 16
+
+SPEC_FEATURES = 10
+SOFTWARE_FEATURES = len(_RELEASES) + 2
+SETTING_COLUMNS = (
+    *("batch", "compile", "autograd", "cpu", "sms", "issue_per_ms", "bytes_per_ms", "l2_bytes"),
+    *("pageable", "pinned_bytes_per_ms", "loader"),
+    *PATHS,
+)
+
+
+@lru_cache(maxsize=1024)
+def spec_features(device: Device) -> tuple[float, ...]:
+    """Ratios, not raw figures, so that a bigger GPU of a known design is no extrapolation."""
+    if device.is_cpu:
+        return (0.0,) * (SPEC_FEATURES - 1) + (1.0,)
+    sm_ghz = device.sm_count * device.boost_mhz / 1000
+    half_tflops = device.fp16_tflops or device.fp32_tflops
+    ratios = (
+        device.fp32_tflops / sm_ghz / 0.18,
+        (half_tflops / sm_ghz / 1.0) ** 0.5,
+        device.memory_gbps / sm_ghz / 7,
+        device.tdp_w / sm_ghz / 2.2,
+        (device.tdp_w / half_tflops / 2.5) ** 0.5,
+        device.tdp_w / device.fp32_tflops / 10,
+        (device.l2_mb / device.sm_count / 0.2) ** 0.5,
+        (device.sm_count / 80) ** 0.5,
+    )
+    # Clipped at about the range of real GPUs, so that an odd spec file cannot drive the embedding far.
+    return (*(max(-1.3, min(1.3, math.log(ratio))) for ratio in ratios), float(device.vendor == "AMD"), 0.0)
+
+
+def design_key(device: Device) -> str:
+    """Devices with the same key run the same kernels."""
+    return "CPU" if device.is_cpu else device.compute_capability or device.architecture
+
+
+@lru_cache(maxsize=1024)
+def software_features(protocol: Protocol, compiled: bool) -> tuple[float, ...]:
+    """All zero for eager mode on a current PyTorch."""
+    version = tuple(int(part) for part in re.findall(r"\d+", protocol.torch_version)[:2])
+    older = (float(bool(version) and version < release) for release in _RELEASES)
+    return (float(compiled), float(not protocol.cudnn_benchmark), *older)
+
+
+def peak_tflops(device: Device, precision: str) -> tuple[float, ...]:
+    """The peak of each of PATHS."""
+    plain = device.fp32_tflops
+    tf32 = device.tf32_tflops or plain
+    return (
+        plain,
+        tf32 if precision == "tf32" else plain,
+        plain if precision == "fp32-strict" else tf32,
+        device.fp16_tflops or plain,
+        device.bf16_tflops or plain * 0.6,  # emulated; measured at 0.5 to 0.75 of float32
+        plain / 2,  # the best case: the spec sheet has no float64 figure
+    )
+
+
+def setting_row(setting: Setting) -> tuple[float, ...]:
+    """The values of SETTING_COLUMNS."""
+    device, workload, protocol = setting.device, setting.workload, setting.protocol
+    lanes = 8 if device.is_cpu else 64
+    return (
+        workload.batch,
+        workload.compile,
+        protocol.autograd or workload.mode == "train",
+        device.is_cpu,
+        device.sm_count,
+        device.sm_count * device.boost_mhz * 1e3 * lanes,
+        device.memory_gbps * 1e6,
+        device.l2_mb * 2**20,
+        protocol.upload == "pageable",
+        _PCIE3_GBPS * 1e6 * 2.0 ** (device.pcie_gen - 3) if protocol.upload == "pinned" else math.inf,
+        protocol.loader,
+        *(tflops * 1e9 for tflops in peak_tflops(device, workload.precision)),
+    )
