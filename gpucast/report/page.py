@@ -1,0 +1,57 @@
+"""Self-contained HTML pages: the template environment, and figures as inline pictures."""
+
+import base64
+import io
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import jinja2
+import matplotlib.style
+from markupsafe import Markup
+from matplotlib.figure import Figure
+
+COLOURS = ("#2f6fb7", "#e08a1e", "#3a9a5c", "#c4453c", "#8a63b8", "#2aa1a8", "#a8743f", "#7d8590")
+
+_STYLE: dict[Any, Any] = {
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.prop_cycle": f"cycler(color={list(COLOURS)})",
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "font.size": 10,
+    "grid.color": "#e6e8eb",
+    "legend.frameon": False,
+    "svg.hashsalt": "gpucast",  # the same figure gives the same bytes
+    "text.parse_math": False,  # a "$" in a user's name is no formula
+}
+_ENVIRONMENT = jinja2.Environment(
+    loader=jinja2.PackageLoader("gpucast.report"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+
+
+def render_page(template: str, **context: object) -> str:
+    """Fill a file of report/templates/, which extends base.html. Every value is escaped."""
+    return _ENVIRONMENT.get_template(template).render(context)
+
+
+@contextmanager
+def new_figure(width_in: float = 5.0, height_in: float = 3.4) -> Iterator[Figure]:
+    """A figure in the pages' style. Draw it and call `inline_figure` inside the block, where the style holds."""
+    with matplotlib.style.context(["default", _STYLE]):
+        yield Figure(figsize=(width_in, height_in), layout="constrained")
+
+
+def inline_figure(figure: Figure, description: str) -> Markup:
+    """An <img> that holds the figure as SVG. Unlike inline SVG, it cannot clash with the page's ids or run code."""
+    picture = io.BytesIO()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the tables beside a figure have the names in full
+        figure.savefig(picture, format="svg", metadata={"Date": None, "Creator": None})
+    encoded = base64.b64encode(picture.getvalue()).decode()
+    return Markup('<img alt="{}" src="data:image/svg+xml;base64,{}">').format(description, encoded)
