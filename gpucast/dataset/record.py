@@ -43,6 +43,7 @@ class Measurement:
     peak_allocated_bytes: int | None = None
     peak_device_bytes: int | None = None
     max_batch: int | None = None
+    parameters: int | None = None  # as the source reports it, to check the rebuilt model against
     environment: tuple[tuple[str, str], ...] = ()  # host and library versions, as sorted pairs
 
     @property

@@ -1,0 +1,122 @@
+"""Download the public files, each pinned to a commit and a checksum."""
+
+import hashlib
+import os
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cache
+from http.client import HTTPException
+from pathlib import Path
+from urllib.error import HTTPError
+from urllib.parse import quote
+
+from gpucast.errors import GpucastError
+from gpucast.files import cache_dir, write_atomically
+
+MANIFEST = Path(__file__).with_name("manifest.sha256")
+ORIGIN = "https://raw.githubusercontent.com"
+MAX_FILE_BYTES = 2**26
+RETRY_WAITS_S = (1.0, 3.0, 9.0)
+_TIMEOUT_S = 30
+_CONNECTIONS = 4
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class PinnedFile:
+    repository: str  # "owner/repo"
+    commit: str
+    name: str  # the path within the repository
+    sha256: str
+
+    @property
+    def address(self) -> str:
+        """Where the file lies under the origin or a mirror."""
+        return f"{self.repository}/{self.commit}/{self.name}"
+
+    @property
+    def path(self) -> Path:
+        """Where `fetch` leaves it. The checksum is its name, since some addresses are too long for Windows."""
+        return cache_dir() / "downloads" / f"{self.sha256[:32]}{Path(self.name).suffix}"
+
+
+@cache
+def _read_manifest(manifest: Path) -> tuple[PinnedFile, ...]:
+    files = []
+    for line in manifest.read_text(encoding="utf-8").splitlines():
+        sha256, address = line.split("  ", 1)
+        owner, repo, commit, name = address.split("/", 3)
+        files.append(PinnedFile(repository=f"{owner}/{repo}", commit=commit, name=name, sha256=sha256))
+    return tuple(sorted(files, key=lambda file: file.address))
+
+
+def pinned_files(repositories: Iterable[str] | None = None) -> list[PinnedFile]:
+    """The files of these repositories, or all files, without fetching them."""
+    wanted = None if repositories is None else set(repositories)
+    return [file for file in _read_manifest(MANIFEST) if wanted is None or file.repository in wanted]
+
+
+def fetch(repositories: Iterable[str] | None = None, on_file: Callable[[], object] = lambda: None) -> list[PinnedFile]:
+    """Bring the files into the cache, unless they are there and whole. `on_file` is called as each is done."""
+    files = pinned_files(repositories)
+    pool = ThreadPoolExecutor(_CONNECTIONS)
+    try:
+        for _ in pool.map(_fetch_file, files):
+            on_file()
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return files
+
+
+def _is_whole(content: bytes, file: PinnedFile) -> bool:
+    return hashlib.sha256(content).hexdigest() == file.sha256
+
+
+def _fetch_file(file: PinnedFile) -> None:
+    try:
+        if _is_whole(file.path.read_bytes(), file):
+            return
+    except OSError:
+        pass  # not there yet
+    mirror = os.environ.get("GPUCAST_MIRROR") or ORIGIN
+    if mirror.lower().startswith(("http://", "https://")):
+        content = _download(f"{mirror.rstrip('/')}/{quote(file.address)}", file)
+    else:
+        content = _copy(Path(mirror).expanduser() / file.address, file)
+    write_atomically(file.path, content)
+
+
+def _copy(path: Path, file: PinnedFile) -> bytes:
+    try:
+        with path.open("rb") as stream:
+            content = stream.read(MAX_FILE_BYTES)
+    except OSError as error:
+        raise GpucastError(f"Cannot read {path} from GPUCAST_MIRROR: {error.strerror}.") from error
+    if not _is_whole(content, file):
+        raise GpucastError(f"{path} in GPUCAST_MIRROR does not match its checksum.")
+    return content
+
+
+def _download(url: str, file: PinnedFile) -> bytes:
+    from urllib.request import urlopen
+
+    for wait_s in (0.0, *RETRY_WAITS_S):
+        time.sleep(wait_s)
+        try:
+            with urlopen(url, timeout=_TIMEOUT_S) as response:
+                content = response.read(MAX_FILE_BYTES)
+        except HTTPError as error:
+            cause = f"the server answered {error.code} {error.reason}"
+            if error.code < 500 and error.code not in (408, 429):
+                break
+        except (OSError, HTTPException, ValueError) as error:
+            cause = str(getattr(error, "reason", error))
+        else:
+            if _is_whole(content, file):
+                return content
+            cause = "it arrived cut off or changed, and does not match its checksum"
+    raise GpucastError(
+        f"Cannot download {url}: {cause}. Run the command again to go on, "
+        "or set GPUCAST_MIRROR to a folder or URL that holds the files."
+    )

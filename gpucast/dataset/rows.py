@@ -1,0 +1,111 @@
+"""A measurement as one flat row, the form in which JSON Lines and Parquet files hold it."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import MISSING, asdict, fields
+from functools import lru_cache
+from typing import Any, Literal, get_args, get_origin
+
+from gpucast.dataset.record import RECORD_VERSION, Measurement, Protocol
+from gpucast.errors import GpucastError, check_choice
+from gpucast.graph.recipe import Recipe
+from gpucast.hardware.catalogue import find_device, known_device
+from gpucast.hardware.device import Device
+from gpucast.hardware.spec import device_from_spec
+from gpucast.userfiles import check_keys
+from gpucast.workload import Workload
+
+_PARTS: dict[str, Any] = {"recipe": Recipe, "workload": Workload, "protocol": Protocol}
+_PART_KEYS = {part: tuple(field.name for field in fields(part)) for part in _PARTS.values()}
+_OWN_FIELDS = [field for field in fields(Measurement) if field.name not in (*_PARTS, "device", "environment")]
+
+# The type of every key but the gpu_* figures of a device outside the catalogue, and the env_* versions.
+KEY_TYPES: dict[str, Any] = {
+    "version": int,
+    **{field.name: field.type for part in _PARTS.values() for field in fields(part)},
+    "gpu": str,
+    **{field.name: field.type for field in _OWN_FIELDS},
+}
+
+
+def to_row(measurement: Measurement) -> dict[str, Any]:
+    row: dict[str, Any] = {"version": RECORD_VERSION}
+    for name, part in _PARTS.items():
+        values = getattr(measurement, name)
+        row |= {key: getattr(values, key) for key in _PART_KEYS[part]}
+    row["input"] = list(row["input"])
+    device = measurement.device
+    row["gpu"] = device.name
+    row |= {field.name: getattr(measurement, field.name) for field in _OWN_FIELDS}
+    if device != known_device(device.name):
+        figures = asdict(device) | {"aliases": list(device.aliases)}
+        row |= {f"gpu_{key}": value for key, value in figures.items() if key != "name"}
+    return row | {f"env_{key}": value for key, value in measurement.environment}
+
+
+def from_row(row: Mapping[str, Any]) -> Measurement:
+    """The measurement that a row holds. A key that is absent or null takes its default."""
+    given = {key: tuple(value) if type(value) is list else value for key, value in row.items() if value is not None}
+    version = given.get("version", RECORD_VERSION)
+    if version != RECORD_VERSION:
+        raise GpucastError(
+            f"The row has version {version!r}, and this gpucast reads {RECORD_VERSION}. Upgrade gpucast."
+        )
+    extra = [key for key in given if key not in KEY_TYPES]
+    check_keys([key for key in extra if not key.startswith(("gpu_", "env_"))], KEY_TYPES, "The row")
+    for key in ("model", "gpu"):
+        if key not in given:
+            raise GpucastError(f"The row has no {key}.")
+    for key, value in given.items():
+        if key in KEY_TYPES:
+            _check_value(key, value)
+    figures = {key.removeprefix("gpu_"): given[key] for key in extra if key.startswith("gpu_")}
+    own = {
+        field.name: given.get(field.name, "" if field.default is MISSING else field.default) for field in _OWN_FIELDS
+    }
+    parts = {
+        name: _build(part, tuple((key, given[key]) for key in _PART_KEYS[part] if key in given))
+        for name, part in _PARTS.items()
+    }
+    return Measurement(
+        device=_device(given["gpu"], figures),
+        environment=tuple(
+            sorted((key.removeprefix("env_"), str(given[key])) for key in extra if key.startswith("env_"))
+        ),
+        **parts,
+        **own,
+    )
+
+
+def _device(name: str, figures: dict[str, Any]) -> Device:
+    return device_from_spec({"name": name} | figures, f"The figures of {name}") if figures else find_device(name)
+
+
+@lru_cache(maxsize=2**16)
+def _build(part: Any, values: tuple[tuple[str, Any], ...]) -> Any:
+    """Most rows repeat another's recipe, workload or protocol, and share that object."""
+    return part(**dict(values))
+
+
+def plain_type(key: str) -> type:
+    """What a key holds, be it optional or one of a few choices: str, int, float, bool or tuple."""
+    kind = KEY_TYPES[key]
+    if get_origin(kind) is Literal:
+        return str
+    return tuple if get_origin(kind) is tuple else (get_args(kind) or (kind,))[0]
+
+
+_PLAIN_TYPES = {key: plain_type(key) for key in KEY_TYPES}
+_CHOICES = {key: get_args(kind) for key, kind in KEY_TYPES.items() if get_origin(kind) is Literal}
+_TYPE_NAMES = {str: "text", int: "a whole number", float: "a number", bool: "true or false", tuple: "a list of text"}
+
+
+def _check_value(key: str, value: Any) -> None:
+    kind = _PLAIN_TYPES[key]
+    right_type = type(value) is kind or (kind is float and type(value) is int)
+    if not right_type or (kind is tuple and not all(isinstance(item, str) for item in value)):
+        raise GpucastError(f"{key} must be {_TYPE_NAMES[kind]}, not {value!r}.")
+    if key in _CHOICES:
+        check_choice(key, value, _CHOICES[key])
+    elif kind in (int, float) and not (0 < value < math.inf or (value == 0 and key != "latency_ms")):
+        raise GpucastError(f"{key} must be a positive number, not {value!r}.")
