@@ -1,0 +1,191 @@
+"""What joins GPUs: the link inside a node and the network between nodes, by name or from a spec file."""
+
+import csv
+import re
+from dataclasses import dataclass, replace
+from functools import cache
+from importlib import resources
+from pathlib import Path
+from typing import Any, Literal
+
+from gpucast.errors import GpucastError, check_choice, check_count, suggest
+from gpucast.hardware.device import Device
+from gpucast.userfiles import SETTINGS_SUFFIXES, check_keys, read_settings
+from gpucast.workload import MAX_GPUS
+
+Kind = Literal["nvlink", "pcie", "ethernet", "infiniband"]
+
+LINK_SPEC_VERSION = 1
+DEFAULT_NETWORK = "infiniband-100g"
+
+_NO_PEER_TO_PEER = "-no-p2p"
+_LAYOUTS = ("nvlink", "nvlink-bridge", "pcie", "pcie-no-p2p", "pcie-switch", "pcie-mixed")
+_NETWORK_NAME = re.compile(r"(ethernet|infiniband|roce)-(\d{1,6}(?:\.\d{1,3})?)g")
+# Nothing public measures a composable chassis, so these three are assumptions; docs/scaling.md lists them.
+_SWITCH_LATENCY_US = 0.25
+_HOST_ADAPTER_LATENCY_US = 0.75
+_HOST_ADAPTER_SHARE = 0.8
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Link:
+    """A link by its nominal figures. The share of them that a collective gets is learned."""
+
+    name: str
+    kind: Kind  # "ethernet" means TCP, and "infiniband" any RDMA network
+    gigabytes_per_s: float  # one direction; per GPU inside a node, per node on a network
+    extra_latency_us: float = 0.0  # per hop, on top of what is usual for the kind
+    peer_to_peer: bool = True  # False if PCIe transfers are staged in host memory
+    island_gpus: int | None = None  # the link joins only so many GPUs, and `between_islands` joins such groups
+    between_islands: "Link | None" = None
+    warnings: tuple[str, ...] = ()
+
+    def among(self, gpus: int) -> "Link":
+        """The slowest link that a ring of `gpus` GPUs in one node crosses."""
+        if self.between_islands and self.island_gpus and gpus > self.island_gpus:
+            return min(self, self.between_islands, key=lambda link: link.gigabytes_per_s)
+        return self
+
+
+def link_names() -> tuple[str, ...]:
+    return (*_LAYOUTS, *_generations())
+
+
+def find_link(name_or_spec: str | Path | None, device: Device) -> Link:
+    """The link between the GPUs of one node. None gives the device's usual one."""
+    if name_or_spec is None:
+        return _named_link("nvlink" if device.nvlink_gbps and not device.nvlink_bridge else "pcie", device)
+    if _is_spec("link", name_or_spec):
+        link = _read_spec(Path(name_or_spec), ("nvlink", "pcie"), device)
+        if link.kind == "nvlink":
+            _check_nvlink(device)
+        return link
+    return _named_link(_spelling(name_or_spec), device)
+
+
+def find_network(name_or_spec: str | Path | None) -> Link:
+    """The network between nodes. A name gives the speed of all of a node's adapters together, in gigabits."""
+    if name_or_spec is not None and _is_spec("network", name_or_spec):
+        return _read_spec(Path(name_or_spec), ("ethernet", "infiniband"), None)
+    name = DEFAULT_NETWORK if name_or_spec is None else _spelling(name_or_spec)
+    match = _NETWORK_NAME.fullmatch(name)
+    if not match or float(match[2]) == 0:
+        raise GpucastError(
+            f"Unknown network {name_or_spec!r}. Give a kind and its gigabits per second, such as ethernet-10g, "
+            "roce-100g or infiniband-200g, or a spec file."
+        )
+    kind: Kind = "ethernet" if match[1] == "ethernet" else "infiniband"
+    return Link(name=name, kind=kind, gigabytes_per_s=float(match[2]) / 8)
+
+
+@cache
+def _generations() -> dict[str, Link]:
+    rows: Any = csv.DictReader(resources.files(__package__).joinpath("links.csv").read_text("utf-8").splitlines())
+    return {
+        row["name"]: Link(name=row["name"], kind=row["kind"], gigabytes_per_s=float(row["gigabytes_per_s"]))
+        for row in rows
+    }
+
+
+def _spelling(name: str | Path) -> str:
+    words = re.sub(r"[\s_]+", "-", str(name).strip().lower())
+    return re.sub(r"^(nvlink|pcie)-?(?:gen)?-?(\d)(?:\.0)?", r"\1\2", words)
+
+
+def _is_spec(what: str, value: object) -> bool:
+    if not isinstance(value, str | Path):
+        raise GpucastError(f"{what} must be a name or the path of a spec file, not {value!r}.")
+    return isinstance(value, Path) or value.lower().endswith(SETTINGS_SUFFIXES)
+
+
+def _named_link(name: str, device: Device) -> Link:
+    base = name.removesuffix(_NO_PEER_TO_PEER) if re.fullmatch(rf"pcie\d?{_NO_PEER_TO_PEER}", name) else name
+    if base not in link_names():
+        if _NETWORK_NAME.fullmatch(name):
+            raise GpucastError(f"{name} joins nodes, not the GPUs inside one. Give it as the network.")
+        raise GpucastError(
+            f"Unknown link {name!r}.{suggest(name, link_names())} Choose from {', '.join(link_names())}, "
+            "or give a spec file."
+        )
+    if base.startswith("nvlink"):
+        return _nvlink(base, device)
+    if base in ("pcie-switch", "pcie-mixed"):
+        return _composable(base, device)
+    link = _pcie(device) if base == "pcie" else _capped(_generations()[base], _pcie(device), device)
+    return link if base == name else replace(link, name=link.name + _NO_PEER_TO_PEER, peer_to_peer=False)
+
+
+def _pcie(device: Device) -> Link:
+    link = _generations()[f"pcie{min(max(device.pcie_gen, 3), 6)}"]
+    # NVIDIA's driver refuses direct PCIe transfers between consumer cards.
+    consumer = any(re.search("geforce|titan", name, re.IGNORECASE) for name in (device.name, *device.aliases))
+    return replace(link, peer_to_peer=not consumer)
+
+
+def _nvlink(name: str, device: Device) -> Link:
+    _check_nvlink(device)
+    own = Link(name="nvlink", kind="nvlink", gigabytes_per_s=device.nvlink_gbps)
+    if device.nvlink_bridge or name == "nvlink-bridge":
+        own = replace(own, name="nvlink-bridge", island_gpus=2, between_islands=_pcie(device))
+    return _capped(_generations()[name], own, device) if name in _generations() else own
+
+
+def _check_nvlink(device: Device) -> None:
+    if not device.nvlink_gbps:
+        raise GpucastError(f"{device.name} has no NVLink. Leave the link out, or choose {_pcie(device).name}.")
+
+
+def _capped(asked: Link, own: Link, device: Device) -> Link:
+    """A link runs at the slower of its two ends."""
+    if asked.gigabytes_per_s <= own.gigabytes_per_s:
+        return replace(own, name=asked.name, gigabytes_per_s=asked.gigabytes_per_s)
+    warning = f"{device.name} cannot use all of {asked.name}, so the link runs at its {own.gigabytes_per_s:g} GB/s."
+    return replace(own, warnings=(warning,))
+
+
+def _composable(name: str, device: Device) -> Link:
+    """GPUs pooled in a chassis behind a PCIe switch; under "pcie-mixed" the ring also crosses to local GPUs."""
+    pcie = _pcie(device)
+    mixed = name == "pcie-mixed"
+    return replace(
+        pcie,
+        name=name,
+        gigabytes_per_s=pcie.gigabytes_per_s * (_HOST_ADAPTER_SHARE if mixed else 1),
+        extra_latency_us=_SWITCH_LATENCY_US + (_HOST_ADAPTER_LATENCY_US if mixed else 0),
+        warnings=(f"No measurement backs the link {name}: it is priced as PCIe with further hops.",),
+    )
+
+
+def _read_spec(path: Path, kinds: tuple[Kind, ...], device: Device | None) -> Link:
+    spec = read_settings(path)
+    version = spec.get("version", LINK_SPEC_VERSION)
+    if version != LINK_SPEC_VERSION:
+        raise GpucastError(f"{path} has version {version!r}, and this gpucast reads version {LINK_SPEC_VERSION}.")
+    keys = ["version", "name", "kind", "gigabytes_per_s", "gigabits_per_s", "extra_latency_us"]
+    check_keys(spec, [*keys, "peer_to_peer", "island_gpus"] if device else keys, str(path))
+    if "kind" not in spec:
+        raise GpucastError(f"{path} needs a kind: {' or '.join(kinds)}.")
+    check_choice(f"kind in {path}:", spec["kind"], kinds)
+    if ("gigabytes_per_s" in spec) == ("gigabits_per_s" in spec):
+        raise GpucastError(f"{path} needs exactly one of gigabytes_per_s and gigabits_per_s.")
+    if not isinstance(spec.get("peer_to_peer", True), bool):
+        raise GpucastError(f"peer_to_peer in {path} must be true or false, not {spec['peer_to_peer']!r}.")
+    if "island_gpus" in spec:
+        check_count(f"island_gpus in {path}", spec["island_gpus"], MAX_GPUS)
+    rate, per_byte = ("gigabits_per_s", 8) if "gigabits_per_s" in spec else ("gigabytes_per_s", 1)
+    return Link(
+        name=str(spec.get("name") or path.stem),
+        kind=spec["kind"],
+        gigabytes_per_s=_number(spec, rate, path, least=0.001) / per_byte,
+        extra_latency_us=_number(spec, "extra_latency_us", path, least=0),
+        peer_to_peer=spec.get("peer_to_peer", _pcie(device).peer_to_peer if device else True) or spec["kind"] != "pcie",
+        island_gpus=spec.get("island_gpus"),
+        between_islands=_pcie(device) if device and "island_gpus" in spec else None,
+    )
+
+
+def _number(spec: dict[str, Any], key: str, path: Path, least: float, most: float = 1e6) -> float:
+    value = spec.get(key, 0)
+    if isinstance(value, bool) or not isinstance(value, int | float) or not least <= value <= most:
+        raise GpucastError(f"{key} in {path} must be a number from {least:g} to {most:,.0f}, not {value!r}.")
+    return float(value)
