@@ -177,9 +177,7 @@ def read_table(path: Path | str, *required: str | Sequence[str]) -> list[Row]:
     rows = []
     for line, cells in lines:
         if any(cells[last_column + 1 :]):
-            raise GpucastError(
-                f"{path}, line {line}: more cells than the header has. Quote a cell that holds {delimiter!r}."
-            )
+            raise GpucastError(f"{path}, line {line}: more cells than headings. Quote a cell that holds {delimiter!r}.")
         if list(map(column_name, cells[:2])) != header[:2]:  # joined files repeat their header
             named = {name: cells[index] if index < len(cells) else "" for index, name in enumerate(header) if name}
             rows.append(Row(f"{path}, line {line}", named, marks))

@@ -1,5 +1,6 @@
 """Download the public files, each pinned to a commit and a checksum."""
 
+import csv
 import hashlib
 import os
 import time
@@ -39,6 +40,10 @@ class PinnedFile:
     def path(self) -> Path:
         """Where `fetch` leaves it. The checksum is its name, since some addresses are too long for Windows."""
         return cache_dir() / "downloads" / f"{self.sha256[:32]}{Path(self.name).suffix}"
+
+    def csv_rows(self) -> list[dict[str, str]]:
+        with self.path.open(encoding="utf-8", newline="") as stream:
+            return list(csv.DictReader(stream))
 
 
 @cache

@@ -26,6 +26,8 @@ KEY_TYPES: dict[str, Any] = {
     "gpu": str,
     **{field.name: field.type for field in _OWN_FIELDS},
 }
+# What a crawl writes beside the record, which is no part of a measurement.
+CRAWLER_NOTES = ("error", "repeats", "stable", "all_reduce_ms", "all_reduce_bytes")
 
 
 def to_row(measurement: Measurement) -> dict[str, Any]:
@@ -51,7 +53,7 @@ def from_row(row: Mapping[str, Any]) -> Measurement:
         raise GpucastError(
             f"The row has version {version!r}, and this gpucast reads {RECORD_VERSION}. Upgrade gpucast."
         )
-    extra = [key for key in given if key not in KEY_TYPES]
+    extra = [key for key in given if key not in KEY_TYPES and key not in CRAWLER_NOTES]
     check_keys([key for key in extra if not key.startswith(("gpu_", "env_"))], KEY_TYPES, "The row")
     for key in ("model", "gpu"):
         if key not in given:

@@ -1,0 +1,222 @@
+"""Which rows each run of the leaderboard trains on, tunes on and is scored on."""
+
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpucast.dataset.record import Measurement
+from gpucast.errors import check_choice
+from gpucast.hardware.device import Device
+from gpucast.hardware.links import find_link, find_network
+
+SPLITS = ("model", "family", "gpu", "neusight", "cluster", "scale")
+FOLDS = 5
+GPU_GROUPS: dict[str, Callable[[Device], bool]] = {
+    "rtx5090": lambda device: device.name == "RTX-5090",
+    "hopper": lambda device: device.architecture == "Hopper",
+    "a6000": lambda device: device.name in ("RTX-A6000", "A40"),
+    "t4": lambda device: device.name == "T4",
+}
+# Four generations, with host-bound and device-bound rows. Each leaves its sources other GPUs to be learned from,
+# which none of the GPUs with thousands of rows would.
+VALIDATION_GPUS = ("V100S-PCIe-32GB", "Titan-RTX", "RTX-A5000", "L40S")
+MOST_GPUS_SEEN_IN_SCALE = 8
+
+_NEUSIGHT_TEST_GPUS = ("H100-SXM", "L4", "A100-PCIe-80GB")
+_VALIDATION_SHARE = 0.1
+_MOST_OF_A_SOURCE = 0.25
+
+Indices = NDArray[np.intp]
+_Key = Callable[[Measurement], str]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Run:
+    """Indices into the rows. The network learns from one-GPU rows, and the scaling head from multi-GPU rows."""
+
+    name: str
+    train: Indices
+    validation: Indices
+    head_train: Indices
+    head_validation: Indices
+    test: Indices
+    holds_out: Callable[[Device], bool]  # for data that is not among the rows, such as all-reduce times
+
+
+def fold(key: str, salt: str = "") -> int:
+    return _hash(salt + key) % FOLDS
+
+
+def cluster_key(row: Measurement) -> str:
+    link = find_link(row.workload.link, row.device).name
+    network = find_network(row.workload.network).name if row.workload.nodes > 1 else "none"
+    return f"{row.source}/{row.device.name}/{link}/{network}".lower()
+
+
+def split_runs(
+    split: str, rows: Sequence[Measurement], salt: str = "", graph_ids: Sequence[Hashable] | None = None
+) -> list[Run]:
+    """The runs of one of `SPLITS`, less those with nothing to test or train on; or the one run of "packaged".
+
+    Rows with equal `graph_ids` have identical graphs. The runs of `cluster` and `scale` all have the same `train`
+    and `validation` as "packaged", so one network serves them all.
+    """
+    check_choice("split", split, (*SPLITS, "packaged"))
+    splitter = _Splitter(rows, salt, [row.recipe for row in rows] if graph_ids is None else graph_ids)
+    if split == "packaged":
+        return [splitter.by_cluster("packaged", lambda row: False)]
+    return [run for run in splitter.runs(split) if run.test.size and run.train.size]
+
+
+class _Splitter:
+    def __init__(self, rows: Sequence[Measurement], salt: str, graph_ids: Sequence[Hashable]) -> None:
+        self.rows, self.salt, self.graph_ids = rows, salt, graph_ids
+        timed = [index for index, row in enumerate(rows) if row.status == "ok" and row.latency_ms is not None]
+        self.operators = self.where(timed, lambda row: row.is_operator)
+        self.multi = self.where(timed, lambda row: row.workload.gpus > 1)
+        # A one-GPU row that is mostly its harness's overhead serves only as the base of a speed-up.
+        self.single = self.where(
+            timed, lambda row: row.workload.gpus == 1 and not row.is_operator and not row.protocol.ratios_only
+        )
+
+    def where(self, indices: list[int], wanted: Callable[[Measurement], bool]) -> list[int]:
+        return [index for index in indices if wanted(self.rows[index])]
+
+    def runs(self, split: str) -> Iterator[Run]:
+        if split == "model":
+            yield self.by_model(1, _architecture, self.operators)
+        elif split == "family":
+            operators = self.where(self.operators, lambda row: not _is_test_table(row))
+            yield from (self.by_model(number, _family, operators) for number in range(FOLDS))
+        elif split == "gpu":
+            for name, group in GPU_GROUPS.items():
+                test = [index for index in self.single if group(self.rows[index].device)]
+                yield self.by_gpu(name, test, group, lambda row: True)
+        elif split == "neusight":
+            test = self.where(self.single + self.multi, _is_neusight_test)
+            yield self.by_gpu(
+                "neusight", test, _is_neusight_chip, lambda row: not _is_label(row) and not _is_test_table(row)
+            )
+        elif split == "cluster":
+            yield from map(self.cluster_fold, range(FOLDS))
+        else:
+            yield self.by_cluster("scale", lambda row: row.workload.gpus > MOST_GPUS_SEEN_IN_SCALE)
+
+    def by_model(self, number: int, key: _Key, operators: list[int]) -> Run:
+        def is_test(row: Measurement) -> bool:
+            return fold(key(row), self.salt) == number
+
+        test = self.where(self.single, is_test)
+        single, multi = (
+            self.without_graphs_of(self.where(indices, lambda row: not is_test(row)), test)
+            for indices in (self.single, self.multi)
+        )
+        train, validation = self.hold_out(single, key)
+        train, operators = self.without_graphs_of(train, validation), self.without_graphs_of(operators, test)
+        return self.run(f"fold{number}", train + operators, validation, multi, test)
+
+    def by_gpu(
+        self, name: str, test: list[int], holds_out: Callable[[Device], bool], allowed: Callable[[Measurement], bool]
+    ) -> Run:
+        single, operators, multi = (
+            self.where(indices, lambda row: allowed(row) and not holds_out(row.device))
+            for indices in (self.single, self.operators, self.multi)
+        )
+        validation = self.where(single, lambda row: row.device.name in VALIDATION_GPUS)
+        if not 0 < len(validation) < len(single):  # a user's own data
+            validation = self.hold_out(single, lambda row: row.device.name)[1]
+        unseen = {self.rows[index].device.name for index in validation}
+        train = self.where(single + operators, lambda row: row.device.name not in unseen)
+        return self.run(name, train, validation, multi, test, holds_out)
+
+    def cluster_fold(self, number: int) -> Run:
+        return self.by_cluster(f"fold{number}", lambda row: fold(cluster_key(row), self.salt) == number)
+
+    def by_cluster(self, name: str, is_test: Callable[[Measurement], bool]) -> Run:
+        train, validation = self.hold_out(self.single, _architecture)
+        multi = self.where(self.multi, lambda row: not is_test(row))
+        return self.run(name, train + self.operators, validation, multi, self.where(self.multi, is_test))
+
+    def run(
+        self,
+        name: str,
+        train: list[int],
+        validation: list[int],
+        multi: list[int],
+        test: list[int],
+        holds_out: Callable[[Device], bool] = lambda device: False,
+    ) -> Run:
+        head_train, head_validation = self.hold_out(self.where(multi, lambda row: not _is_label(row)), cluster_key)
+        return Run(
+            name=name,
+            train=_indices(train),
+            validation=_indices(validation),
+            head_train=_indices(head_train),
+            head_validation=_indices(head_validation),
+            test=_indices(test),
+            holds_out=holds_out,
+        )
+
+    def without_graphs_of(self, indices: list[int], others: list[int]) -> list[int]:
+        graphs = {self.graph_ids[index] for index in others} - {None}
+        return [index for index in indices if self.graph_ids[index] not in graphs]
+
+    def hold_out(self, indices: list[int], key: _Key) -> tuple[list[int], list[int]]:
+        """Training and validation rows. Whole groups go to validation, in hashed order, until it has its share.
+
+        A group is passed over if it would make up most of validation, or take much of a source with it: ResNet-50
+        and BERT are all that many GPUs were measured with.
+        """
+        groups = defaultdict(list)
+        for index in indices:
+            groups[key(self.rows[index])].append(index)
+        budget = _VALIDATION_SHARE * len(indices)
+        sizes = Counter(self.rows[index].source for index in indices)
+        taken: Counter[str] = Counter()
+        chosen: set[int] = set()
+        for name in sorted(groups, key=lambda name: _hash(f"validation/{self.salt}{name}")):
+            after = taken + Counter(self.rows[index].source for index in groups[name])
+            spares_sources = all(count <= _MOST_OF_A_SOURCE * sizes[source] for source, count in after.items())
+            if len(groups[name]) <= budget / 2 and after.total() <= budget and spares_sources:
+                taken = after
+                chosen.update(groups[name])
+        if not chosen and len(groups) > 1:
+            chosen.update(groups[min(groups, key=lambda name: (len(groups[name]), name))])
+        return [index for index in indices if index not in chosen], list(chosen)
+
+
+def _hash(text: str) -> int:
+    return int(hashlib.sha256(text.encode()).hexdigest(), 16)
+
+
+def _indices(indices: list[int]) -> Indices:
+    return np.array(sorted(indices), dtype=np.intp)
+
+
+def _architecture(row: Measurement) -> str:
+    return row.architecture
+
+
+def _family(row: Measurement) -> str:
+    return row.family
+
+
+def _is_test_table(row: Measurement) -> bool:
+    return row.is_operator and row.table.startswith("test/")
+
+
+def _is_label(row: Measurement) -> bool:
+    return row.source == "neusight" and not row.is_operator
+
+
+def _is_neusight_test(row: Measurement) -> bool:
+    is_plain = not row.workload.compile and row.device.name in _NEUSIGHT_TEST_GPUS
+    return _is_label(row) and (is_plain or row.workload.gpus > 1)
+
+
+def _is_neusight_chip(device: Device) -> bool:
+    return device.architecture == "Hopper" or device.name in ("L4", "A100-PCIe-80GB", "A100-SXM4-80GB")
