@@ -13,6 +13,11 @@ from markupsafe import Markup
 from matplotlib.figure import Figure
 
 COLOURS = ("#2f6fb7", "#e08a1e", "#3a9a5c", "#c4453c", "#8a63b8", "#2aa1a8", "#a8743f", "#7d8590")
+_BLUE, _ORANGE, _GREEN, _RED, _PURPLE, _, _BROWN, _GREY = COLOURS
+LIMIT_COLOURS = {
+    **{"compute": _BLUE, "memory": _ORANGE, "launch": _GREY, "link": _PURPLE, "input": _BROWN},
+    **{"cpu": _BLUE, "disk": _RED, "gpu": _GREEN, "network": _PURPLE, "wait": _GREY},
+}
 
 _STYLE: dict[Any, Any] = {
     "axes.grid": True,

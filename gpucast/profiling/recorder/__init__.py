@@ -1,0 +1,1 @@
+"""The recorder of real runs, and the analysis of what it writes."""
