@@ -1,0 +1,125 @@
+"""Measure one case. This runs in every worker of a bench, each on a device of its own."""
+
+import gc
+import os
+import sys
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from gpucast.graph.capture import inputs_batch
+from gpucast.graph.models import load_example
+from gpucast.graph.names import split_name
+from gpucast.graph.recipe import Recipe
+from gpucast.profiling.case import Case, Outcome
+from gpucast.profiling.memory import cpu_peak_bytes, cuda_peak_bytes
+from gpucast.profiling.step import ModelStep
+from gpucast.profiling.target import Target
+from gpucast.profiling.timer import Clock, Step, clock_for, time_step
+
+
+def prepare(case: Case, target: Target, meeting: Path) -> None:
+    """Clear away the last case, import what this one needs, and join the other ranks through the file `meeting`."""
+    device = _devices(case, target)[0]
+    _import_for(split_name(case.recipe.model)[0], case.workload.mode == "train")
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.reset()  # compiled graphs hold on to their model, and count against a limit on recompiling
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.cuda.empty_cache()
+    else:
+        # Untrained weights can shrink activations to denormal numbers, which are slow and which trained ones avoid.
+        torch.set_flush_denormal(True)
+        torch.set_num_threads(target.threads or 1)
+    if case.processes > 1 and not dist.is_initialized():
+        dist.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo",
+            init_method=meeting.as_uri(),
+            rank=int(os.environ["RANK"]),
+            world_size=case.processes,
+            device_id=device if device.type == "cuda" else None,
+        )
+        dist.barrier()  # the file may go once every rank is connected
+
+
+def measure(case: Case, target: Target, max_seconds: float) -> Outcome:
+    devices = _devices(case, target)
+    step = ModelStep(case, devices)
+    if target.threads and target.kind == "cpu":
+        torch.set_num_threads(target.threads)  # again, in case the user's code has changed it
+    clock = _SlowestRank(clock_for(devices), devices[0]) if case.processes > 1 else clock_for(devices)
+    timing = time_step(step, clock, max_seconds)
+
+    peak_allocated_bytes = peak_device_bytes = None
+    if target.kind == "cuda":
+        peak_allocated_bytes, peak_device_bytes = cuda_peak_bytes(devices[0])
+    elif not case.workload.compile and case.workload.gpus == 1:  # the counter sees only what is dispatched, on one rank
+        peak_allocated_bytes = cpu_peak_bytes(lambda: step(lambda _: None), step.lasting_tensors())
+
+    all_reduce_ms = all_reduce_bytes = None
+    if case.processes > 1 and case.workload.mode == "train":
+        all_reduce_bytes = step.gradient_bytes
+        del step
+        gc.collect()
+        gradients = torch.zeros(-(-all_reduce_bytes // 4), device=devices[0])
+        all_reduce_ms = _rounded(time_step(lambda _: dist.all_reduce(gradients), clock, max_seconds).median_ms)
+    return Outcome(
+        latency_ms=_rounded(timing.median_ms),
+        spread_ms=_rounded(timing.spread_ms),
+        forward_ms=_rounded(timing.phases_ms.get("forward")),
+        backward_ms=_rounded(timing.phases_ms.get("backward")),
+        optimizer_ms=_rounded(timing.phases_ms.get("optimizer")),
+        peak_allocated_bytes=peak_allocated_bytes,
+        peak_device_bytes=peak_device_bytes,
+        repeats=timing.repeats,
+        stable=timing.stable,
+        all_reduce_ms=all_reduce_ms,
+        all_reduce_bytes=all_reduce_bytes,
+    )
+
+
+class _SlowestRank:
+    """Ranks start each step together, and all take the slowest one's time. So all stop after the same step."""
+
+    def __init__(self, clock: Clock, device: torch.device) -> None:
+        self._clock = clock
+        self._device = device
+
+    def run(self, step: Step) -> tuple[float, dict[str, float]]:
+        step_ms, phases_ms = self._clock.run(step)
+        slowest = torch.tensor(step_ms, device=self._device)
+        dist.all_reduce(slowest, dist.ReduceOp.MAX)  # which is also the barrier before the next step
+        return slowest.item(), phases_ms
+
+    def warmed_up(self) -> None:
+        self._clock.warmed_up()
+
+
+@cache
+def _import_for(library: str, training: bool) -> None:
+    if library != "factory":
+        import_module("gpucast.graph.huggingface" if library in ("hf", "transformers") else "gpucast.graph.vision")
+    if training:
+        import_module("torch._dynamo")  # as the first optimizer would
+    if not gc.get_freeze_count():
+        gc.freeze()  # or collecting after each case would walk through all the libraries again
+
+
+def example_batch(recipe: Recipe) -> int:
+    example = load_example(recipe, 1, training=False)
+    return inputs_batch(example.args, example.kwargs)
+
+
+def _devices(case: Case, target: Target) -> list[torch.device]:
+    if target.kind == "cpu":
+        return [torch.device("cpu")]
+    first = target.index + int(os.environ.get("RANK", 0))
+    return [torch.device("cuda", first + offset) for offset in range(case.workload.gpus // case.processes)]
+
+
+def _rounded(time_ms: float | None) -> float | None:
+    return None if time_ms is None else float(f"{time_ms:.6g}")

@@ -1,0 +1,212 @@
+"""The kernels behind a roofline: those that find the roofs, and the layers that are placed under them.
+
+They run in a worker, which `roofs.py` has pinned to its cores.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch.nn import functional
+
+from gpucast.profiling.backends import configure_kernels
+from gpucast.profiling.roofs import Kernel, Roof
+from gpucast.profiling.target import Target
+from gpucast.profiling.timer import Timing, clock_for, time_step
+
+Probe = tuple[str, float, Callable[[], object]]  # a name, the FLOPs or bytes of one call, and the call
+
+CHANNELS = 256
+SIDE = 32
+_DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+_LEAST_SAMPLE_MS = 5.0
+_LONGEST_MATMUL_MS = 100.0
+
+
+@torch.no_grad()
+def measure_roof(scope: str, target: Target, buffer_bytes: int, seconds: float, with_kernels: bool) -> Roof:
+    if target.kind == "cuda":
+        device = torch.device("cuda", target.index)
+        torch.cuda.set_device(device)
+        precisions = ["fp32", "tf32", "fp16"]
+        precisions += ["bf16"] if torch.cuda.is_bf16_supported(including_emulation=False) else []
+    else:
+        device = torch.device("cpu")
+        torch.set_num_threads(target.threads or 1)
+        precisions = ["fp32", "fp16", "bf16"]
+
+    peaks = {}
+    for precision in precisions:
+        configure_kernels("fp32-strict" if precision == "fp32" else precision)
+        peaks[precision] = _Peak(_compute_probes(device, _DTYPES[precision]), device, seconds)
+    configure_kernels("fp32-strict")
+    compute, memory = peaks["fp32"], _Peak(_streams(device, buffer_bytes), device, seconds)
+
+    timed = []
+    for layout in _layouts(device) if with_kernels else ():
+        for name, flops, traffic_bytes, call in _layers(device, layout, buffer_bytes):
+            # Clocks and neighbours change a machine's speed from second to second, so a roof is probed again
+            # on both sides of every kernel that it bounds.
+            bound = compute if flops / compute.per_s > traffic_bytes / memory.per_s else memory
+            bound.probe_again()
+            timed.append((name, layout, flops, traffic_bytes, _time_call(call, device, seconds)))
+            bound.probe_again()
+    return Roof(
+        scope=scope,
+        threads=target.threads,
+        compute_tflops={precision: peak.per_s / 1e12 for precision, peak in peaks.items()},
+        memory_gbps=memory.per_s / 1e9,
+        streams_gbps={name: rate / 1e9 for name, rate in memory.rates.items()},
+        buffer_bytes=buffer_bytes,
+        kernels=tuple(
+            Kernel(
+                name=name,
+                layout=layout,
+                flops_per_byte=flops / traffic_bytes,
+                tflops=flops / timing.median_ms / 1e9,
+                share_of_roof=max(flops / compute.per_s, traffic_bytes / memory.per_s) * 1e3 / timing.median_ms,
+                noise=timing.spread_ms / timing.median_ms,
+            )
+            for name, layout, flops, traffic_bytes, timing in timed
+        ),
+    )
+
+
+class _Peak:
+    """The best rate that any of some probes has reached."""
+
+    def __init__(self, probes: Iterator[Probe], device: torch.device, seconds: float) -> None:
+        self._probes = {name: (amount, call) for name, amount, call in probes}
+        self._device = device
+        self._seconds = seconds
+        self.rates = {name: self._rate(name) for name in self._probes}
+
+    @property
+    def per_s(self) -> float:
+        return max(self.rates.values())
+
+    def probe_again(self) -> None:
+        fastest = max(self.rates, key=self.rates.__getitem__)
+        self.rates[fastest] = max(self.rates[fastest], self._rate(fastest))
+
+    def _rate(self, name: str) -> float:
+        amount, call = self._probes[name]
+        return amount / _time_call(call, self._device, self._seconds).best_ms * 1e3
+
+
+def _time_call(call: Callable[[], object], device: torch.device, seconds: float) -> Timing:
+    """The time of one call. Short ones run back to back, so that launching and synchronising do not count."""
+    clock = clock_for([device])
+    calls = math.ceil(_LEAST_SAMPLE_MS / _once_ms(call, device))
+
+    def step(_: object) -> None:
+        for _ in range(calls):
+            call()
+
+    timing = time_step(step, clock, seconds)
+    return Timing(
+        median_ms=timing.median_ms / calls,
+        spread_ms=timing.spread_ms / calls,
+        best_ms=timing.best_ms / calls,
+        repeats=timing.repeats,
+        stable=timing.stable,
+        phases_ms={},
+    )
+
+
+def _once_ms(call: Callable[[], object], device: torch.device) -> float:
+    return min(clock_for([device]).run(lambda _: call())[0] for _ in range(2))
+
+
+def _compute_probes(device: torch.device, dtype: torch.dtype) -> Iterator[Probe]:
+    """Kernels that only arithmetic limits, with their FLOPs."""
+
+    def matmul(side: int) -> Callable[[], object]:
+        left, right, out = (torch.randn(side, side, device=device, dtype=dtype) for _ in range(3))
+        return lambda: torch.mm(left, right.T, out=out)
+
+    # A precision that the processor lacks is emulated a hundred times slower, so sizes grow only while time allows.
+    side = 128
+    while side < 8192 and _once_ms(matmul(side), device) * 8 < _LONGEST_MATMUL_MS:
+        side *= 2
+    for one in (side // 2, side):
+        yield f"matmul {one}", 2.0 * one**3, matmul(one)
+
+    if "onednn" in _layouts(device) and dtype == torch.float32:
+        # The BLAS library can be far from the peak on another maker's processor. oneDNN's direct convolution, on data
+        # in its own layout and in cache, is little else than fused multiply-adds.
+        for channels in (64, 128):
+            images = _blocked(torch.randn(2 * torch.get_num_threads(), channels, 34, 34))
+            weight = torch.randn(channels, channels, 5, 5).to_mkldnn()
+            weight = torch._C._nn.mkldnn_reorder_conv2d_weight(weight)
+            flops = 2.0 * len(images) * 30 * 30 * weight.numel()
+            yield f"convolution {channels}", flops, partial(functional.conv2d, images, weight)
+
+
+def _streams(device: torch.device, buffer_bytes: int) -> Iterator[Probe]:
+    """Passes over buffers beyond the cache, with the bytes they move. Which is fastest depends on the machine."""
+    # Each thread fills the part that it later streams, which puts those pages on its own NUMA node.
+    first, second = (torch.ones(buffer_bytes // 4, device=device) for _ in range(2))
+    yield "read", 2 * buffer_bytes, lambda: torch.dot(first, second)
+    yield "write", buffer_bytes, lambda: second.fill_(1.0)
+    yield "copy", 2 * buffer_bytes, lambda: second.copy_(first)
+    yield "update", 2 * buffer_bytes, first.neg_
+    yield "add", 3 * buffer_bytes, lambda: second.add_(first)
+
+
+def _layouts(device: torch.device) -> list[str]:
+    return ["nchw", "nhwc"] + (["onednn"] if device.type == "cpu" and torch.backends.mkldnn.is_available() else [])
+
+
+def _blocked(images: torch.Tensor) -> torch.Tensor:
+    """A tensor of this shape in oneDNN's blocked layout (nChw8c or nChw16c), which only a convolution hands out."""
+    channels = images.shape[1]
+    return functional.conv2d(images.to_mkldnn(), torch.eye(channels).view(channels, channels, 1, 1).to_mkldnn())
+
+
+def _layers(
+    device: torch.device, layout: str, buffer_bytes: int
+) -> Iterator[tuple[str, float, int, Callable[[], object]]]:
+    """Each layer's name, FLOPs, least traffic (inputs, weights and outputs once) and call."""
+
+    def plain(*shape: int) -> torch.Tensor:
+        values = torch.empty(shape, device=device).copy_(torch.randn(shape[1:], device=device))
+        return values.to_mkldnn() if layout == "onednn" else values
+
+    def images(count: int) -> torch.Tensor:
+        values = torch.randn(1, CHANNELS, SIDE, SIDE, device=device).repeat(count, 1, 1, 1)
+        if layout == "onednn":
+            return _blocked(values)
+        return values.contiguous(memory_format=torch.channels_last) if layout == "nhwc" else values
+
+    def by_pixel(values: torch.Tensor) -> torch.Tensor:
+        """Channels last in shape, as linear and layer norm take them. They are last in memory unless under nchw."""
+        return plain(len(values) * SIDE * SIDE, CHANNELS) if layout == "onednn" else values.permute(0, 2, 3, 1)
+
+    small = images(128 if device.type == "cuda" else 4 * torch.get_num_threads())
+    # At stride 2 no library uses Winograd's method or an FFT, which would do fewer operations than are counted.
+    filters = plain(CHANNELS, CHANNELS, 3, 3)
+    if layout == "nhwc":
+        filters = filters.contiguous(memory_format=torch.channels_last)
+    outputs = len(small) * CHANNELS * ((SIDE - 1) // 2) ** 2
+    traffic_bytes = 4 * (small.numel() + filters.numel() + outputs)
+    yield (
+        "convolution",
+        2.0 * outputs * 9 * CHANNELS,
+        traffic_bytes,
+        lambda: functional.conv2d(small, filters, stride=2),
+    )
+
+    rows, weight = by_pixel(small), plain(CHANNELS, CHANNELS)
+    traffic_bytes = 4 * (2 * rows.numel() + weight.numel())
+    yield "linear", 2.0 * rows.numel() * CHANNELS, traffic_bytes, lambda: functional.linear(rows, weight)
+
+    # The rest are bound by memory, and could beat its roof on data that stayed in the cache.
+    large = images(max(1, buffer_bytes // (4 * CHANNELS * SIDE * SIDE)))
+    count = large.numel()
+    yield "pooling", 1.0 * count, 5 * count, lambda: functional.avg_pool2d(large, 2)
+    yield "GELU", 12.0 * count, 8 * count, lambda: functional.gelu(large)
+    if layout != "onednn":  # PyTorch has no way to oneDNN's layer norm
+        pixels, scale = by_pixel(large), plain(CHANNELS)
+        yield "layer norm", 7.0 * count, 8 * count, lambda: functional.layer_norm(pixels, [CHANNELS], scale, scale)

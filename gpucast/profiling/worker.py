@@ -1,0 +1,192 @@
+"""Processes that run measurements, so that a crash, a hang or a full memory costs one case and not the crawl.
+
+This module imports no torch: the parent may not need it, and a worker watches its parent before that slow import.
+"""
+
+import contextlib
+import ctypes
+import os
+import pickle
+import pkgutil
+import queue
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import psutil
+
+from gpucast.errors import GpucastError
+
+START_TIMEOUT_S = 600  # importing torch from a network disk takes minutes
+POLL_S = 0.25
+LEAST_FREE_MEMORY_SHARE = 0.03
+_PR_SET_PDEATHSIG = 1
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc", "alloc_failed")
+
+
+class WorkerFailure(GpucastError):
+    """A call that gave no result. `status` is "oom", "timeout", "crash" or "error"."""
+
+    def __init__(self, status: str, message: str) -> None:
+        super().__init__(status, message)
+        self.status = status
+        self.message = message
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class Workers:
+    """`count` processes that live from call to call. Each finds its rank in the variable RANK."""
+
+    def __init__(self, count: int = 1, environment: Mapping[str, str] | None = None) -> None:
+        self._replies: queue.SimpleQueue[tuple[int, str, Any]] = queue.SimpleQueue()
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the processes)
+        self._processes = [self._start(rank, environment or {}) for rank in range(count)]
+        self.alive = True
+
+    def call(self, function: str, *arguments: object, timeout_s: float) -> Any:
+        """Run `function`, named as "module:name", in every process, and return the result of the first.
+
+        A failure ends the processes, unless it is an ordinary exception in a lone one.
+        """
+        self._log.seek(0)
+        self._log.truncate()
+        for process in self._processes:
+            assert process.stdin
+            with contextlib.suppress(OSError):  # the reader reports a dead process
+                _send(process.stdin, (function, arguments))
+        try:
+            return self._collect(timeout_s)
+        except WorkerFailure as failure:
+            if failure.status != "error" or len(self._processes) > 1:
+                self.close()
+            raise
+
+    def close(self) -> None:
+        if not self.alive:
+            return
+        self.alive = False
+        for process in self._processes:
+            with contextlib.suppress(OSError):
+                if hasattr(os, "killpg"):
+                    os.killpg(process.pid, signal.SIGKILL)  # with whatever the model started
+                else:
+                    process.kill()
+        for process in self._processes:
+            process.wait()
+            assert process.stdin
+            with contextlib.suppress(OSError):
+                process.stdin.close()
+        self._log.close()
+
+    def _start(self, rank: int, environment: Mapping[str, str]) -> subprocess.Popen[bytes]:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__],
+            env={**os.environ, **environment, "RANK": str(rank), "PYTHONPATH": os.pathsep.join(sys.path)},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            start_new_session=True,  # Ctrl-C is for the parent, or it would be recorded as a crash
+        )
+        threading.Thread(target=self._read_replies, args=(rank, process.stdout), daemon=True).start()
+        return process
+
+    def _read_replies(self, rank: int, pipe: IO[bytes]) -> None:
+        with pipe, contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):
+            while True:
+                self._replies.put((rank, *pickle.load(pipe)))
+        self._replies.put((rank, "crash", None))
+
+    def _collect(self, timeout_s: float) -> Any:
+        deadline = time.monotonic() + timeout_s
+        results: dict[int, Any] = {}
+        while len(results) < len(self._processes):
+            try:
+                rank, status, value = self._replies.get(timeout=POLL_S)
+            except queue.Empty:
+                self._check_health(deadline, timeout_s)
+                continue
+            if status != "ok":
+                raise WorkerFailure(status, self._last_words(rank) if status == "crash" else value)
+            results[rank] = value
+        return results[0]
+
+    def _check_health(self, deadline: float, timeout_s: float) -> None:
+        # A child of the model can hold the pipe open after the worker has died.
+        for rank, process in enumerate(self._processes):
+            if process.poll() is not None:
+                raise WorkerFailure("crash", self._last_words(rank))
+        if time.monotonic() > deadline:
+            raise WorkerFailure("timeout", f"No result within {timeout_s:g} s.")
+        # Linux grants more memory than it has, and then swaps or kills. Neither gives a time worth keeping.
+        memory = psutil.virtual_memory()
+        if memory.available < LEAST_FREE_MEMORY_SHARE * memory.total:
+            with contextlib.suppress(psutil.Error):
+                if sum(psutil.Process(one.pid).memory_info().rss for one in self._processes) > memory.total / 4:
+                    raise WorkerFailure("oom", "The host's memory is full.")
+
+    def _last_words(self, rank: int) -> str:
+        try:
+            code = self._processes[rank].wait(timeout=5)
+        except subprocess.TimeoutExpired:
+            return "The worker stopped answering."
+        cause = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exit code {code}"
+        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 1000))
+        lines = self._log.read().decode(errors="replace").strip().splitlines()
+        return " ".join([f"The worker ended with {cause}.", *lines[-1:]])
+
+
+def _send(pipe: IO[bytes], message: object) -> None:
+    pipe.write(pickle.dumps(message))
+    pipe.flush()
+
+
+def _serve() -> None:
+    # The pipes move out of the way of models that print or read.
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    if sys.platform == "linux":
+        # The kernel ends this process with its parent even while a hung kernel holds the interpreter's lock.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        with contextlib.suppress(OSError):
+            Path("/proc/self/oom_score_adj").write_text("1000")  # if memory runs out, this is the process to kill
+
+    calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    threading.Thread(target=_read_calls, args=(requests, calls), daemon=True).start()
+    while True:
+        _send(replies, _answer(*calls.get()))
+
+
+def _read_calls(pipe: IO[bytes], calls: queue.SimpleQueue[Any]) -> None:
+    try:
+        while True:
+            calls.put(pickle.load(pipe))
+    finally:
+        os._exit(1)  # the parent is gone
+
+
+def _answer(function: str, arguments: tuple[object, ...]) -> tuple[str, object]:
+    try:
+        return "ok", pkgutil.resolve_name(function)(*arguments)
+    except Exception as error:
+        message = str(error) if isinstance(error, GpucastError) else f"{type(error).__name__}: {error}"
+        return "oom" if _is_out_of_memory(error) else "error", message
+
+
+def _is_out_of_memory(error: BaseException | None) -> bool:
+    if error is None:
+        return False
+    named = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    return named or any(words in str(error).lower() for words in _OUT_OF_MEMORY) or _is_out_of_memory(error.__cause__)
+
+
+if __name__ == "__main__":
+    _serve()

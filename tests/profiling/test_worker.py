@@ -1,0 +1,63 @@
+import os
+import signal
+import subprocess
+import sys
+from contextlib import closing
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from gpucast.profiling.worker import WorkerFailure, Workers
+
+
+def test_one_process_serves_many_calls_whatever_they_print_or_raise():
+    with closing(Workers()) as workers:
+        first = workers.call("os:getpid", timeout_s=60)
+        assert workers.call("os:write", 1, b"chatter\n", timeout_s=60) == 8
+        with pytest.raises(WorkerFailure, match="ValueError: invalid literal") as caught:
+            workers.call("builtins:int", "x", timeout_s=60)
+        assert caught.value.status == "error"
+        assert workers.call("os:getpid", timeout_s=60) == first != os.getpid()
+    assert not psutil.pid_exists(first)
+
+
+@pytest.mark.parametrize(
+    ("call", "status", "words"),
+    [
+        (("os:_exit", 7), "crash", "exit code 7"),
+        (("sys:exit", "last words"), "crash", "last words"),
+        (("signal:raise_signal", signal.SIGKILL), "crash", "signal 9"),
+        (("builtins:bytearray", 2**60), "oom", "MemoryError"),
+        (("time:sleep", 600), "timeout", "within 0.2 s"),
+    ],
+)
+def test_a_failure_is_named_and_ends_the_process(call, status, words):
+    with closing(Workers()) as workers:
+        pid = workers.call("os:getpid", timeout_s=60)
+        with pytest.raises(WorkerFailure, match=words) as caught:
+            workers.call(*call, timeout_s=0.2 if status == "timeout" else 60)
+        assert caught.value.status == status
+        assert not workers.alive
+        assert not psutil.pid_exists(pid)
+
+
+def test_a_worker_that_fills_the_host_is_stopped(monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=1000, available=1))
+    with closing(Workers()) as workers, pytest.raises(WorkerFailure) as caught:
+        workers.call("time:sleep", 600, timeout_s=60)
+    assert caught.value.status == "oom"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the worker needs the interpreter's lock to end itself")
+def test_a_hung_worker_dies_with_its_killed_parent(tmp_path):
+    fifo = tmp_path / "hanging"
+    os.mkfifo(fifo)
+    # PyDLL keeps the interpreter's lock during the call, as a hung extension might.
+    hang = f"import ctypes, os; print(os.getpid(), file=open({str(fifo)!r}, 'w')); ctypes.PyDLL(None).sleep(60)"
+    script = f"from gpucast.profiling.worker import Workers; Workers().call('builtins:exec', {hang!r}, timeout_s=60)"
+    with subprocess.Popen([sys.executable, "-c", script]) as parent:
+        worker = psutil.Process(int(fifo.read_text()))
+        parent.kill()
+    worker.wait(timeout=20)
+    assert not worker.is_running()
