@@ -1,0 +1,68 @@
+"""Graphs on disk, as compressed JSON. An entry that cannot be read is a miss, and one that cannot be written is skipped."""
+
+import contextlib
+import json
+import zlib
+from pathlib import Path
+from typing import Any
+
+from gpucast.errors import GpucastError
+from gpucast.files import cache_dir, write_atomically
+from gpucast.graph.ir import Affine, Conv, Gemm, Gradient, Graph, Kernel, Node, Operand, Storage
+
+VERSION = 1
+
+
+def load(key: str) -> Graph | None:
+    try:
+        return decode(_path(key).read_bytes())
+    except (OSError, GpucastError):
+        return None
+
+
+def store(key: str, graph: Graph) -> None:
+    with contextlib.suppress(GpucastError, OSError):
+        write_atomically(_path(key), encode(graph))
+
+
+def _path(key: str) -> Path:
+    return cache_dir() / "graphs" / key[:2] / f"{key}.json.z"
+
+
+def encode(graph: Graph) -> bytes:
+    return zlib.compress(json.dumps({"version": VERSION, **vars(graph)}, separators=(",", ":")).encode(), level=1)
+
+
+def decode(content: bytes) -> Graph:
+    """zlib's checksum catches a damaged file."""
+    try:
+        fields = json.loads(zlib.decompress(content))
+        if fields["version"] > VERSION:
+            raise GpucastError("The graph was written by a newer gpucast.")
+        return Graph(
+            kernels=tuple(_kernel(*each) for each in fields["kernels"]),
+            nodes=tuple(
+                Node(kernel, module, tuple(producers), views) for kernel, module, producers, views in fields["nodes"]
+            ),
+            storages=tuple(Storage(Affine(*size), *rest) for size, *rest in fields["storages"]),
+            gradients=tuple(Gradient(*each) for each in fields["gradients"]),
+            parameters=fields["parameters"],
+            input_bytes=Affine(*fields["input_bytes"]),
+            only_batch=fields["only_batch"],
+            warnings=tuple(fields["warnings"]),
+        )
+    except (zlib.error, ValueError, KeyError, TypeError) as error:
+        raise GpucastError("The graph is damaged.") from error
+
+
+def _kernel(*values: Any) -> Kernel:
+    raw: Any = Kernel(*values)
+    return raw._replace(
+        inputs=tuple(Operand(tuple(shape), *rest) for shape, *rest in raw.inputs),
+        outputs=tuple(Operand(tuple(shape), *rest) for shape, *rest in raw.outputs),
+        flops=Affine(*raw.flops),
+        read_bytes=Affine(*raw.read_bytes),
+        written_bytes=Affine(*raw.written_bytes),
+        gemm=raw.gemm and Gemm(*(Affine(*each) for each in raw.gemm)),
+        conv=raw.conv and Conv(*raw.conv),
+    )

@@ -1,0 +1,97 @@
+"""Models from the user's own code: `file.py:factory` and `package.module:factory`."""
+
+import contextlib
+import importlib
+import importlib.util
+import math
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gpucast.errors import GpucastError, suggest
+from gpucast.graph.blame import describe_error
+
+_DTYPES = {"float32": torch.float32, "int64": torch.int64, "int32": torch.int32, "bool": torch.bool}
+_MAX_ELEMENTS = 2**40
+
+
+def call_factory(
+    model: str, shapes: tuple[str, ...], options: dict[str, Any], device: str
+) -> tuple[nn.Module, tuple, dict]:
+    inputs = tuple(_input(shape, device) for shape in shapes)
+    source, _, name = model.rpartition(":")
+    is_file = source.endswith(".py")
+    if is_file and not Path(source).expanduser().is_file():
+        raise GpucastError(f"There is no file {source}.")
+    with _importable(Path(source).expanduser().resolve().parent if is_file else Path.cwd()):
+        code = _guarded(
+            f"Importing {source}", lambda: _run_file(source) if is_file else importlib.import_module(source)
+        )
+        factory = getattr(code, name, None)
+        if not callable(factory):
+            raise GpucastError(f"{source} has no function {name!r}.{suggest(name, vars(code))}")
+        result = factory if isinstance(factory, nn.Module) else _guarded(model, lambda: factory(**options))
+    module, *rest = result if isinstance(result, (tuple, list)) and result else (result,)
+    if not isinstance(module, nn.Module) or len(rest) > 2 or (len(rest) == 2 and not isinstance(rest[1], Mapping)):
+        raise GpucastError(
+            f"{model} must return a module, (module, args) or (module, args, kwargs), not {type(result).__name__}."
+        )
+    if inputs:
+        return module, inputs, {}
+    if not rest:
+        raise GpucastError(f"{model} returns a module without inputs. Give their shapes, as in --input 8x3x224x224.")
+    if len(rest) == 1 and isinstance(rest[0], Mapping):
+        return module, (), dict(rest[0])
+    args = tuple(rest[0]) if type(rest[0]) in (tuple, list) else (rest[0],)
+    return module, args, dict(rest[1]) if len(rest) == 2 else {}
+
+
+def _guarded(what: str, action: Callable[[], Any]) -> Any:
+    try:
+        return action()
+    except (Exception, SystemExit) as error:
+        raise GpucastError(f"{what} raised {describe_error(error)}") from error
+
+
+@contextlib.contextmanager
+def _importable(folder: Path) -> Iterator[None]:
+    """The user's code finds its neighbours, and not our command line."""
+    arguments, sys.argv = sys.argv, sys.argv[:1]
+    sys.path.insert(0, str(folder))
+    try:
+        yield
+    finally:
+        sys.argv = arguments
+        sys.path.remove(str(folder))
+
+
+def _run_file(source: str) -> Any:
+    path = Path(source).expanduser().resolve()
+    spec = importlib.util.spec_from_file_location(f"gpucast_factory_{path.stem}", path)
+    assert spec is not None
+    code = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    # Compiled here, because cached bytecode misses an edit made within the same second.
+    exec(compile(path.read_bytes(), path, "exec"), vars(code))
+    return code
+
+
+def _input(text: str, device: str) -> Tensor:
+    match = re.fullmatch(r"(\d{1,12}(?:x\d{1,12})*)(?::(\w+))?", text.strip().lower())
+    shape = torch.Size(map(int, match[1].split("x"))) if match else torch.Size([0])
+    if not match or 0 in shape or (match[2] or "float32") not in _DTYPES:
+        raise GpucastError(
+            f"Cannot read the input {text!r}. Write positive sizes as 8x3x224x224, or with a dtype as 8x128:int64 "
+            f"({', '.join(_DTYPES)})."
+        )
+    if math.prod(shape) > _MAX_ELEMENTS:
+        raise GpucastError(f"The input {text} has more than {_MAX_ELEMENTS:,} elements, which is the limit.")
+    return (
+        torch.ones(shape, dtype=_DTYPES[match[2]], device=device)
+        if match[2] not in (None, "float32")
+        else torch.rand(shape, device=device)
+    )

@@ -1,0 +1,23 @@
+"""What kind of model a name stands for. Imports no model library."""
+
+import re
+from typing import Literal, cast
+
+from gpucast.errors import GpucastError
+
+Library = Literal["any", "timm", "torchvision", "hf", "transformers", "op", "factory"]
+_PREFIXES = ("timm", "torchvision", "hf", "transformers", "op")
+
+
+def split_name(model: str) -> tuple[Library, str]:
+    """ "any" is a bare name: timm's, or else torchvision's."""
+    prefix, colon, rest = model.partition(":")
+    if not colon:
+        if model.endswith(".py"):
+            raise GpucastError(f"Name the function that builds the model too, as in {model}:build.")
+        return "any", model
+    if prefix in _PREFIXES:
+        return cast(Library, prefix), rest
+    if re.fullmatch(r"hf[-_]hub|local-dir", prefix):
+        raise GpucastError(f"Name a timm model by its architecture, such as resnet50, not as {model!r}.")
+    return "factory", model
