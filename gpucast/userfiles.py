@@ -7,7 +7,7 @@ import math
 import re
 import tomllib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -159,12 +159,21 @@ def column_name(heading: str) -> str:
     return re.sub(r"[\W_]+", "_", heading.casefold()).strip("_")
 
 
-def read_table(path: Path | str, *required: str | Sequence[str]) -> list[Row]:
-    """The rows of a CSV file. Its header is the first row with every required column, or one of each alternative."""
+def read_table(
+    path: Path | str, *required: str | Sequence[str], other_names: Mapping[str, str] | None = None
+) -> list[Row]:
+    """The rows of a CSV file. Its header is the first row with every required column, or one of each alternative.
+
+    `other_names` maps what else people call a column to its name.
+    """
     text = read_text(path)
     wanted = [(names,) if isinstance(names, str) else tuple(names) for names in required]
+
+    def names_of(cells: list[str]) -> list[str]:
+        return [(other_names or {}).get(name, name) for name in map(column_name, cells)]
+
     try:
-        delimiter, header_line, header = _find_header(text, wanted, path)
+        delimiter, header_line, header = _find_header(text, wanted, names_of, path)
         lines = [(line, cells) for line, cells in _split(text, delimiter) if line > header_line]
     except csv.Error as error:
         raise GpucastError(f"{path} is not valid CSV: {error}.") from error
@@ -178,7 +187,7 @@ def read_table(path: Path | str, *required: str | Sequence[str]) -> list[Row]:
     for line, cells in lines:
         if any(cells[last_column + 1 :]):
             raise GpucastError(f"{path}, line {line}: more cells than headings. Quote a cell that holds {delimiter!r}.")
-        if list(map(column_name, cells[:2])) != header[:2]:  # joined files repeat their header
+        if names_of(cells[:2]) != header[:2]:  # joined files repeat their header
             named = {name: cells[index] if index < len(cells) else "" for index, name in enumerate(header) if name}
             rows.append(Row(f"{path}, line {line}", named, marks))
     marks.update(_decimal_marks(rows, delimiter))
@@ -194,9 +203,11 @@ def _split(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
             yield reader.line_num, cells
 
 
-def _find_header(text: str, wanted: list[tuple[str, ...]], path: Path | str) -> tuple[str, int, list[str]]:
+def _find_header(
+    text: str, wanted: list[tuple[str, ...]], names_of: Callable[[list[str]], list[str]], path: Path | str
+) -> tuple[str, int, list[str]]:
     candidates = [
-        (delimiter, line, [column_name(cell) for cell in cells])
+        (delimiter, line, names_of(cells))
         for delimiter in ",;\t|"
         for line, cells in islice(_split(text, delimiter), _MAX_ROWS_ABOVE_HEADER)
     ]
@@ -208,10 +219,9 @@ def _find_header(text: str, wanted: list[tuple[str, ...]], path: Path | str) -> 
         return [names for names in wanted if not set(names) & set(header)]
 
     delimiter, line, header = min(candidates, key=lambda found: (len(missing(found[2])), found[1], -len(found[2])))
-    for names in missing(header):
-        raise GpucastError(
-            f"{path} needs a column named {' or '.join(names)}. Line {line} has {', '.join(filter(None, header))[:200]}."
-        )
+    if lacking := missing(header):
+        found = ", ".join(filter(None, header))[:200]
+        raise GpucastError(f"{path} needs a column named {' or '.join(lacking[0][:3])}. Line {line} has {found}.")
     return delimiter, line, header
 
 

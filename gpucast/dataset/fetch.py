@@ -1,17 +1,19 @@
 """Download the public files, each pinned to a commit and a checksum."""
 
+import contextlib
 import csv
 import hashlib
 import os
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 from http.client import HTTPException
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from urllib.error import HTTPError
 from urllib.parse import quote
+from urllib.request import urlopen
 
 from gpucast.errors import GpucastError
 from gpucast.files import cache_dir, write_atomically
@@ -65,12 +67,12 @@ def pinned_files(repositories: Iterable[str] | None = None) -> list[PinnedFile]:
 def fetch(repositories: Iterable[str] | None = None, on_file: Callable[[], object] = lambda: None) -> list[PinnedFile]:
     """Bring the files into the cache, unless they are there and whole. `on_file` is called as each is done."""
     files = pinned_files(repositories)
-    pool = ThreadPoolExecutor(_CONNECTIONS)
-    try:
-        for _ in pool.map(_fetch_file, files):
+    # Unlike an executor's, this pool's threads are not waited for, so Ctrl-C ends a stalled download at once.
+    with ThreadPool(_CONNECTIONS) as pool:
+        for file, content in pool.imap_unordered(_content_if_missing, files):
+            if content is not None:
+                write_atomically(file.path, content)
             on_file()
-    finally:
-        pool.shutdown(cancel_futures=True)
     return files
 
 
@@ -78,18 +80,14 @@ def _is_whole(content: bytes, file: PinnedFile) -> bool:
     return hashlib.sha256(content).hexdigest() == file.sha256
 
 
-def _fetch_file(file: PinnedFile) -> None:
-    try:
+def _content_if_missing(file: PinnedFile) -> tuple[PinnedFile, bytes | None]:
+    with contextlib.suppress(OSError):
         if _is_whole(file.path.read_bytes(), file):
-            return
-    except OSError:
-        pass  # not there yet
+            return file, None
     mirror = os.environ.get("GPUCAST_MIRROR") or ORIGIN
     if mirror.lower().startswith(("http://", "https://")):
-        content = _download(f"{mirror.rstrip('/')}/{quote(file.address)}", file)
-    else:
-        content = _copy(Path(mirror).expanduser() / file.address, file)
-    write_atomically(file.path, content)
+        return file, _download(f"{mirror.rstrip('/')}/{quote(file.address)}", file)
+    return file, _copy(Path(mirror).expanduser() / file.address, file)
 
 
 def _copy(path: Path, file: PinnedFile) -> bytes:
@@ -104,8 +102,6 @@ def _copy(path: Path, file: PinnedFile) -> bytes:
 
 
 def _download(url: str, file: PinnedFile) -> bytes:
-    from urllib.request import urlopen
-
     for wait_s in (0.0, *RETRY_WAITS_S):
         time.sleep(wait_s)
         try:

@@ -36,8 +36,11 @@ def load_operators(per_table: int | None = None, seed: int = 0) -> list[Measurem
     return [row for file in _operator_files() for row in _sample(file, per_table, seed)]
 
 
-def count_operators() -> int:
-    return sum(_read_columns(file).num_rows for file in _operator_files())
+def count_operators() -> tuple[int, dict[str, int]]:
+    """The rows that can be sampled, and those left out, by reason."""
+    (half_precision,) = (file for file in fetch(SOURCE.repositories) if file.name == f"{ROOT}fp16mm.csv")
+    left_out = {"the table does not name its GPU": len(half_precision.csv_rows())}
+    return sum(_read_columns(file).num_rows for file in _operator_files()), left_out
 
 
 def _operator_files() -> list[PinnedFile]:

@@ -20,7 +20,7 @@ _PART_KEYS = {part: tuple(field.name for field in fields(part)) for part in _PAR
 _OWN_FIELDS = [field for field in fields(Measurement) if field.name not in (*_PARTS, "device", "environment")]
 
 # The type of every key but the gpu_* figures of a device outside the catalogue, and the env_* versions.
-KEY_TYPES: dict[str, Any] = {
+_KEY_TYPES: dict[str, Any] = {
     "version": int,
     **{field.name: field.type for part in _PARTS.values() for field in fields(part)},
     "gpu": str,
@@ -45,21 +45,21 @@ def to_row(measurement: Measurement) -> dict[str, Any]:
     return row | {f"env_{key}": value for key, value in measurement.environment}
 
 
-def from_row(row: Mapping[str, Any]) -> Measurement:
-    """The measurement that a row holds. A key that is absent or null takes its default."""
+def from_row(row: Mapping[str, Any], device: Device | None = None) -> Measurement:
+    """The measurement that a row holds. A key that is absent or null takes its default; `device` replaces the row's."""
     given = {key: tuple(value) if type(value) is list else value for key, value in row.items() if value is not None}
     version = given.get("version", RECORD_VERSION)
     if version != RECORD_VERSION:
         raise GpucastError(
             f"The row has version {version!r}, and this gpucast reads {RECORD_VERSION}. Upgrade gpucast."
         )
-    extra = [key for key in given if key not in KEY_TYPES and key not in CRAWLER_NOTES]
-    check_keys([key for key in extra if not key.startswith(("gpu_", "env_"))], KEY_TYPES, "The row")
-    for key in ("model", "gpu"):
+    extra = [key for key in given if key not in _KEY_TYPES and key not in CRAWLER_NOTES]
+    check_keys([key for key in extra if not key.startswith(("gpu_", "env_"))], _KEY_TYPES, "The row")
+    for key in ("model",) if device else ("model", "gpu"):
         if key not in given:
             raise GpucastError(f"The row has no {key}.")
     for key, value in given.items():
-        if key in KEY_TYPES:
+        if key in _KEY_TYPES:
             _check_value(key, value)
     figures = {key.removeprefix("gpu_"): given[key] for key in extra if key.startswith("gpu_")}
     own = {
@@ -70,7 +70,7 @@ def from_row(row: Mapping[str, Any]) -> Measurement:
         for name, part in _PARTS.items()
     }
     return Measurement(
-        device=_device(given["gpu"], figures),
+        device=device or _device(given["gpu"], figures),
         environment=tuple(
             sorted((key.removeprefix("env_"), str(given[key])) for key in extra if key.startswith("env_"))
         ),
@@ -89,21 +89,21 @@ def _build(part: Any, values: tuple[tuple[str, Any], ...]) -> Any:
     return part(**dict(values))
 
 
-def plain_type(key: str) -> type:
+def _plain_type(key: str) -> type:
     """What a key holds, be it optional or one of a few choices: str, int, float, bool or tuple."""
-    kind = KEY_TYPES[key]
+    kind = _KEY_TYPES[key]
     if get_origin(kind) is Literal:
         return str
     return tuple if get_origin(kind) is tuple else (get_args(kind) or (kind,))[0]
 
 
-_PLAIN_TYPES = {key: plain_type(key) for key in KEY_TYPES}
-_CHOICES = {key: get_args(kind) for key, kind in KEY_TYPES.items() if get_origin(kind) is Literal}
+PLAIN_TYPES = {key: _plain_type(key) for key in _KEY_TYPES}
+_CHOICES = {key: get_args(kind) for key, kind in _KEY_TYPES.items() if get_origin(kind) is Literal}
 _TYPE_NAMES = {str: "text", int: "a whole number", float: "a number", bool: "true or false", tuple: "a list of text"}
 
 
 def _check_value(key: str, value: Any) -> None:
-    kind = _PLAIN_TYPES[key]
+    kind = PLAIN_TYPES[key]
     right_type = type(value) is kind or (kind is float and type(value) is int)
     if not right_type or (kind is tuple and not all(isinstance(item, str) for item in value)):
         raise GpucastError(f"{key} must be {_TYPE_NAMES[kind]}, not {value!r}.")

@@ -1,12 +1,124 @@
-"""A user's own measurements."""
+"""A user's own measurements: a crawl, a hand-made CSV, or the output of timm's benchmark."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from gpucast.dataset.record import Measurement
 from gpucast.dataset.rows import from_row
-from gpucast.userfiles import read_text
+from gpucast.dataset.timm_results import PRECISIONS, TimmRun, parse_file_name, timm_measurements
+from gpucast.dataset.typed_rows import TIME_COLUMNS, USUAL_NAMES, check_time, record_row
+from gpucast.errors import GpucastError, check_choice
+from gpucast.hardware.catalogue import find_device
+from gpucast.hardware.device import Device
+from gpucast.userfiles import SETTINGS_SUFFIXES, Row, column_name, read_table, read_text
+
+SOURCE_NAME = "user"
+
+_TIMM_TIMES = ("infer_step_time", "train_step_time")
+_TIMM_PRECISIONS = PRECISIONS | {"amp_fp16": "amp-fp16", "tf32": "tf32"}
 
 
 def read_measurements(path: Path, gpu: str | None = None) -> list[Measurement]:
-    return [from_row(json.loads(line)) for line in read_text(path).splitlines()]
+    """The file's rows, failed ones too. `gpu` names their device, in place of the one that the file names."""
+    text = read_text(path)
+    device = None if gpu is None else find_device(gpu)
+    if text.lstrip().startswith("{"):
+        measurements = list(_read_json_lines(path, text, device))
+    else:
+        measurements = list(_read_csv(path, device))
+    if not measurements:
+        raise GpucastError(f"{path} holds no measurements.")
+    return measurements
+
+
+@contextmanager
+def _at(where: str) -> Iterator[None]:
+    try:
+        yield
+    except GpucastError as error:
+        raise GpucastError(f"{where}: {str(error).removeprefix(f'{where}: ')}") from error
+
+
+def _read_json_lines(path: Path, text: str, device: Device | None) -> Iterator[Measurement]:
+    lines = text.split("\n")
+    named = set()
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        with _at(f"{path}, line {number}"):
+            try:
+                row = json.loads(line)
+            except (ValueError, RecursionError) as error:
+                if number == len(lines):
+                    return  # a crawl was killed, or is still writing
+                raise GpucastError("The line is not valid JSON. Each line must hold one whole object.") from error
+            if not isinstance(row, dict):
+                raise GpucastError("The line must hold a JSON object.")
+            named.add(str(row.get("gpu") or ""))
+            _check_one_device(named, device)
+            yield _measurement(row, device)
+
+
+def _read_csv(path: Path, device: Device | None) -> Iterator[Measurement]:
+    times = ("latency_ms", "latency_s", "samples_per_s", *TIME_COLUMNS, *_TIMM_TIMES)
+    rows = read_table(path, "model", times, other_names=USUAL_NAMES)
+    named = set()
+    devices: dict[str, Device] = {}
+    for row in rows:
+        with _at(row.where):
+            is_timm = any(column in row.cells for column in _TIMM_TIMES)
+            run = _timm_run(path, row) if is_timm else None
+            name = run.gpu if run else row.text("gpu")
+            named.add(name)
+            _check_one_device(named, device)
+            if name not in devices:
+                devices[name] = device or _named_device(name, path)
+            if run is None:
+                yield _measurement(record_row(row), devices[name], row.number("samples_per_s"))
+                continue
+            for measurement in timm_measurements(row, run, devices[name], SOURCE_NAME):
+                check_time(measurement, row.number(f"{measurement.workload.mode}_samples_per_sec"))
+                yield measurement
+
+
+def _check_one_device(named: set[str], device: Device | None) -> None:
+    if device is not None and len({column_name(name) for name in named if name}) > 1:
+        raise GpucastError(f"The file names several GPUs, so --gpu cannot stand for them: {', '.join(sorted(named))}.")
+
+
+def _named_device(name: str, path: Path) -> Device:
+    if not name:
+        raise GpucastError("The row names no GPU. Fill in a gpu column, or give --gpu.")
+    beside = path.parent / name
+    return find_device(beside if name.lower().endswith(SETTINGS_SUFFIXES) and beside.is_file() else name)
+
+
+def _measurement(row: dict[str, Any], device: Device | None, samples_per_s: float | None = None) -> Measurement:
+    measurement = from_row(row, device)
+    values = (measurement.latency_ms, measurement.peak_allocated_bytes, measurement.peak_device_bytes)
+    if measurement.status == "ok" and not any(values):
+        raise GpucastError("The row has no time. Fill it in, give a status such as oom, or remove the row.")
+    check_time(measurement, samples_per_s)
+    return replace(
+        measurement, source=measurement.source or SOURCE_NAME, system=measurement.system or measurement.device.name
+    )
+
+
+def _timm_run(path: Path, row: Row) -> TimmRun:
+    """What timm leaves out of its columns: from columns that the user added, else from the file's name."""
+    run = parse_file_name(path.name)
+    if precision := column_name(row.text("precision")):
+        check_choice("precision", precision, list(_TIMM_PRECISIONS))
+        run = replace(run or TimmRun(gpu="", precision="fp32"), precision=_TIMM_PRECISIONS[precision])
+    if run is None:
+        raise GpucastError(
+            "timm's output does not say its precision or GPU. Add precision and gpu columns, or name the file "
+            "as timm does: benchmark-infer-amp-nchw-pt291-cu128-rtx4090.csv."
+        )
+    columns: dict[str, Any] = {name: row.flag(name) for name in ("channels_last", "compile")}
+    columns |= {name: row.text(name) or None for name in ("gpu", "torch_version")}
+    return replace(run, **{name: value for name, value in columns.items() if value is not None})

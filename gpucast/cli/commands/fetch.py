@@ -1,0 +1,53 @@
+"""`gpucast fetch`: download and import the public measurements."""
+
+import json
+from typing import Annotated, Any
+
+import typer
+
+from gpucast.errors import check_choice
+
+
+def command(
+    sources: Annotated[list[str] | None, typer.Argument(help="The sources to fetch; all by default.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the counts as JSON.")] = False,
+) -> None:
+    """Download the public measurements, and count the rows kept and left out.
+
+    Only training and evaluation need them. GPUCAST_MIRROR names a folder or base URL to use in place of GitHub.
+    """
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    from gpucast.dataset.fetch import fetch, pinned_files
+    from gpucast.dataset.operators import count_operators
+    from gpucast.dataset.public import list_sources, load_source
+
+    known = list_sources()
+    names = list(dict.fromkeys(name.lower() for name in sources or known))
+    for name in names:
+        check_choice("source", name, list(known))
+    repositories = [repository for name in names for repository in known[name].repositories] if sources else None
+
+    console = Console(stderr=True)
+    counts: list[dict[str, Any]] = []
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+        downloading = progress.add_task("Downloading", total=len(pinned_files(repositories)))
+        fetch(repositories, lambda: progress.advance(downloading))
+        for name in progress.track(names, description="Importing"):
+            imported = load_source(known[name])
+            counts.append({"source": name, "kept": len(imported.measurements), "left_out": imported.left_out})
+            if name == "neusight":
+                kept, left_out = count_operators()
+                counts.append({"source": "neusight operators", "kept": kept, "left_out": left_out})
+    print(json.dumps(counts, indent=2) if as_json else _table(counts))
+
+
+def _table(counts: list[dict[str, Any]]) -> str:
+    lines = [f"{'source':<18}  {'kept':>7}  {'left_out':>8}  reason"]
+    for count in counts:
+        for index, (reason, rows) in enumerate(count["left_out"].items() or [("", 0)]):
+            source, kept = ("", "") if index else (count["source"], f"{count['kept']:,}")
+            lines.append(f"{source:<18}  {kept:>7}  {rows:>8,}  {reason}".rstrip())
+    return "\n".join(lines)

@@ -1,0 +1,50 @@
+"""`gpucast hardware`: the catalogue of devices."""
+
+import json
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from gpucast.hardware.catalogue import find_device, list_devices
+from gpucast.hardware.device import Device
+from gpucast.hardware.spec import spec_text
+
+_TEXT_COLUMNS = ("name", "architecture")
+_NUMBER_COLUMNS = ("memory_gb", "memory_gbps", "fp32_tflops", "fp16_tflops", "nvlink_gbps")
+_LEGEND = """
+Rates are nominal, dense peaks; bandwidth is in gigabytes per second, links one way. * needs a bridge.
+Where checked is no, some figures were recalled or derived; the device's source says which.
+`gpucast hardware NAME` prints all of a device's figures, as a spec file that --gpu accepts."""
+
+
+def command(
+    gpu: Annotated[str | None, typer.Argument(help="A device's name, or a spec file, to show in full.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print every figure as JSON.")] = False,
+) -> None:
+    """List the GPUs that gpucast knows, or show one as a spec file."""
+    if gpu is not None:
+        device = find_device(gpu)
+        print(json.dumps(asdict(device), indent=2) if as_json else spec_text(device).rstrip())
+    elif as_json:
+        print(json.dumps([asdict(device) for device in list_devices()], indent=2))
+    else:
+        print(_table(list_devices()), _LEGEND, sep="\n")
+
+
+def _table(devices: tuple[Device, ...]) -> str:
+    # By hand, because importing and running rich would take longer than all the rest of this command.
+    rows = [[*_TEXT_COLUMNS, *_NUMBER_COLUMNS, "checked"], *map(_cells, devices)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    aligns = "<" * len(_TEXT_COLUMNS) + ">" * len(_NUMBER_COLUMNS) + "<"
+    lines = ("  ".join(map("{:{}{}}".format, row, aligns, widths)) for row in rows)
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def _cells(device: Device) -> list[str]:
+    numbers = [
+        f"{value:.{int(column.endswith('tflops'))}f}" if (value := getattr(device, column)) else "-"
+        for column in _NUMBER_COLUMNS
+    ]
+    numbers[-1] += "*" if device.nvlink_bridge else " "
+    return [*(getattr(device, column) for column in _TEXT_COLUMNS), *numbers, "yes" if device.checked else "no"]
