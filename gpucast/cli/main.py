@@ -22,7 +22,8 @@ def build_app() -> typer.Typer:
     # A callback keeps the commands as sub-commands, however few there are.
     app.callback()(lambda: None)
     for found in pkgutil.iter_modules(commands.__path__):
-        app.command(found.name)(import_module(f"{commands.__name__}.{found.name}").command)
+        module = import_module(f"{commands.__name__}.{found.name}")
+        app.command(found.name, context_settings=getattr(module, "CONTEXT_SETTINGS", None))(module.command)
     return app
 
 

@@ -1,7 +1,6 @@
 """The network: message passing over the graph, then a head that prices each node on a device."""
 
 import math
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 from torch_geometric.nn import SimpleConv
 
 from gpucast.gnn.batch import Batch
+from gpucast.gnn.config import Config
 from gpucast.gnn.kernel_features import KERNEL_FEATURES
 from gpucast.gnn.roofs import LOAD_FEATURES
 from gpucast.gnn.setting_features import SOFTWARE_FEATURES, SPEC_FEATURES
@@ -30,19 +30,6 @@ _PAGEABLE_BYTES_PER_MS = 8e6
 _LOADER_BYTES_PER_MS = 4e6
 
 
-@dataclass(frozen=True, kw_only=True)
-class Shape:
-    width: int = 64
-    head_width: int = 48
-    hardware_width: int = 6
-    edges: bool = True
-    # In training only:
-    context_dropout: float = 0.1  # so that one-node graphs and whole models share what they teach
-    op_dropout: float = 0.1
-    device_dropout: float = 0.2
-    spec_noise: float = 0.1
-
-
 class Times(NamedTuple):
     step_ms: Tensor  # [S]
     device_ms: Tensor  # [S]
@@ -61,10 +48,10 @@ class Network(nn.Module):
     step    t   = |(sum of d_i, sum of host_i)|_p
     """
 
-    def __init__(self, shape: Shape, vocabulary: Vocabulary) -> None:
+    def __init__(self, config: Config, vocabulary: Vocabulary) -> None:
         super().__init__()
-        self.shape = shape
-        width, head_width = shape.width, shape.head_width
+        self.config = config
+        width, head_width = config.width, config.head_width
         self.read_kernel = nn.Linear(KERNEL_FEATURES, width)
         self.op_terms = _terms(len(vocabulary.ops), width)
         self.refine_kernel = nn.Linear(width, width)
@@ -75,7 +62,7 @@ class Network(nn.Module):
         self.to_host = nn.Linear(width, 1)
 
         # Linear in the spec sheet, because a few dozen GPUs cannot pin down anything freer.
-        embedding_width = len(SCALES) + shape.hardware_width
+        embedding_width = len(SCALES) + config.hardware_width
         self.read_spec = nn.Linear(SPEC_FEATURES, embedding_width, bias=False)
         self.design_terms = _terms(len(vocabulary.designs), embedding_width)
         self.device_terms = _terms(len(vocabulary.devices), embedding_width)
@@ -83,7 +70,7 @@ class Network(nn.Module):
         self.system_terms = _terms(len(vocabulary.systems), len(SYSTEM_TERMS))
 
         self.read_load = nn.Linear(LOAD_FEATURES, head_width, bias=False)
-        self.read_setting = nn.Linear(shape.hardware_width + SOFTWARE_FEATURES, head_width, bias=False)
+        self.read_setting = nn.Linear(config.hardware_width + SOFTWARE_FEATURES, head_width, bias=False)
         self.hidden = nn.Linear(head_width, head_width)
         self.out = nn.Linear(head_width, _BOUNDS.shape[1] + 1)
         # Log factors on the host's time: always, with autograd, compiled, per view, and the overlap's sharpness.
@@ -95,13 +82,13 @@ class Network(nn.Module):
 
     def embed_nodes(self, batch: Batch) -> Tensor:
         """[N, width]. This sees neither the batch size nor the device."""
-        op = batch.kernel_op * self._keep(len(batch.kernel_op), self.shape.op_dropout)
+        op = batch.kernel_op * self._keep(len(batch.kernel_op), self.config.op_dropout)
         kernel = F.silu(self.read_kernel(batch.kernel_features) + self.op_terms(op))
         kernel = kernel + F.silu(self.refine_kernel(kernel))
         size = (len(kernel), len(batch.node_kernel))
         messages = zip(self.send(kernel).chunk(2, dim=1), (batch.producers, batch.consumers), strict=True)
         context = torch.cat([self.gather((sent, None), edges, size=size) for sent, edges in messages], dim=1)
-        context = context * self._keep(len(context), self.shape.context_dropout)[:, None]
+        context = context * self._keep(len(context), self.config.context_dropout)[:, None]
         node = kernel.index_select(0, batch.node_kernel)
         return node + F.silu(self.combine(torch.cat([node, context], dim=1)))
 
@@ -112,17 +99,17 @@ class Network(nn.Module):
         if self.training:
             chance = torch.rand(len(spec))
             # No spec sheet says how a CPU differs from the next one.
-            hidden = (chance < self.shape.device_dropout) & (batch.settings["cpu"] == 0)
+            hidden = (chance < self.config.device_dropout) & (batch.settings["cpu"] == 0)
             device = device * ~hidden
-            design = design * ~(hidden & (chance < self.shape.device_dropout / 2))
-            spec = spec + F.pad(torch.randn_like(spec[:, :-2]), (0, 2)) * hidden[:, None] * self.shape.spec_noise
+            design = design * ~(hidden & (chance < self.config.device_dropout / 2))
+            spec = spec + F.pad(torch.randn_like(spec[:, :-2]), (0, 2)) * hidden[:, None] * self.config.spec_noise
         return self.read_spec(spec) + self.design_terms(design) + self.device_terms(device)
 
     def forward(self, batch: Batch, nodes: Tensor | None = None) -> Times:
         """`nodes` is `embed_nodes(batch)`, for a caller that has it already."""
         nodes = self.embed_nodes(batch) if nodes is None else nodes
         roofs, settings, node, setting = batch.roofs, batch.settings, batch.pair_node, batch.pair_setting
-        scales, hardware = self.embed_hardware(batch).split([len(SCALES), self.shape.hardware_width], dim=1)
+        scales, hardware = self.embed_hardware(batch).split([len(SCALES), self.config.hardware_width], dim=1)
         condition = self.read_setting(torch.cat([hardware, batch.software], dim=1))
         hidden = self.to_head(nodes).index_select(0, node) + condition.index_select(0, setting)
         hidden = F.silu(torch.addmm(hidden, roofs["load"], self.read_load.weight.T))
@@ -174,6 +161,16 @@ class Network(nn.Module):
         step_ms = (torch.logaddexp(log_device, log_issue) / power).exp() + upload_ms
         host_share = torch.sigmoid(log_issue - log_device)
         return Times(step_ms, device_ms, host_ms, host_share, pair_device_ms, pair_host_ms, roofs_ms)
+
+    def penalty(self) -> Tensor:
+        """The prior: what the spec sheet can explain is left to it, and the typical host has terms of zero."""
+        hardware = 0.3 * self.read_spec.weight.square().sum() + self.design_terms.weight.square().sum()
+        hardware = hardware + self.device_terms.weight.square().sum()
+        # Hosts differ much more than two boards of one GPU do.
+        spread = torch.tensor([0.05, 1.0, 0.05, 0.02])
+        systems, sources = self.system_terms.weight, self.source_terms.weight
+        hosts = (systems.square().sum(0) + 4 * sources.square().sum(0)) @ spread
+        return hardware + hosts + 0.1 * self.op_terms.weight.square().sum()
 
     def _keep(self, count: int, dropout: float) -> Tensor:
         return torch.rand(count) >= dropout if self.training else torch.ones(count, dtype=torch.bool)

@@ -1,0 +1,54 @@
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+# A Weights & Biases sweep passes each setting as --key=value.
+CONTEXT_SETTINGS = {"ignore_unknown_options": True}
+
+
+def command(
+    overrides: Annotated[list[str] | None, typer.Argument(help="Settings as key=value, such as epochs=10.")] = None,
+    config: Annotated[Path | None, typer.Option(help="A TOML, YAML or JSON file of settings, or of a grid.")] = None,
+    data: Annotated[
+        list[str] | None, typer.Option(help="public, builtin, a source's name, or a file. Repeat for several.")
+    ] = None,
+    out: Annotated[Path, typer.Option(help="The folder for the checkpoint and the logs.")] = Path("runs/default"),
+) -> None:
+    """Train a checkpoint, or a grid of them. The same command resumes a run that was stopped."""
+    import os
+    from dataclasses import replace
+
+    from gpucast.gnn.config import read_config
+
+    runs = read_config(config, overrides or ())
+    if data:
+        runs = {name: replace(settings, data=tuple(data)) for name, settings in runs.items()}
+    # Each run of a sweep is the same command with other settings, so it needs a folder of its own.
+    if "WANDB_SWEEP_ID" in os.environ:
+        out /= os.environ.get("WANDB_RUN_ID", "sweep")
+
+    from gpucast.cli.progress import progress_bars
+    from gpucast.files import write_atomically
+    from gpucast.gnn.corpus import Corpus, load_corpus
+    from gpucast.gnn.runs import run_folder, train
+    from gpucast.report.comparison import comparison_rows, comparison_table
+    from gpucast.userfiles import csv_text
+
+    corpora: dict[object, Corpus] = {}
+    errors = {}
+    for name, settings in runs.items():
+        key = settings.data, bool(settings.operator_rows), settings.operators_per_table
+        if key not in corpora:
+            with progress_bars() as show:
+                corpora[key] = load_corpus(settings, show)
+            for (source, reason), rows in sorted(corpora[key].left_out.items()):
+                print(f"Left out {rows:,} rows of {source}: {reason}", file=sys.stderr)
+        folder = run_folder(out, name)
+        print(f"Training on {len(corpora[key]):,} rows, with logs in {folder}", file=sys.stderr)
+        errors[name] = train(corpora[key], settings, folder).summary["validation_mape"]
+    rows_compared = comparison_rows(errors)
+    write_atomically(out / "comparison.csv", csv_text(rows_compared))
+    print("Mean error on validation rows, in %:", comparison_table(rows_compared), sep="\n")
+    print(f"Use it with --checkpoint {run_folder(out, min(errors, key=lambda name: errors[name].get('all', 0)))}")

@@ -1,0 +1,61 @@
+"""The sentences that say where a prediction stands on thin ground."""
+
+import numpy as np
+
+from gpucast.forecast.request import Request
+from gpucast.gnn.intervals import Doubts
+from gpucast.gnn.scope import Scope, arithmetic, style
+from gpucast.gnn.step import StepTime
+from gpucast.graph.ir import Graph
+
+_NOTABLE_SHARE = 0.15
+_KIND_NAMES = {"foreach": "optimizer"}
+
+
+def scope_warnings(scope: Scope, request: Request, graph: Graph, step: StepTime, doubts: Doubts) -> list[str]:
+    device, workload = request.device, request.workload
+    found = []
+    if device.name not in scope.devices:
+        found.append(f"No model was measured on the {device.name}: this comes from its spec sheet and other devices.")
+    elif doubts.unmeasured_device:
+        found.append(f"No model was measured on the {device.name} in {arithmetic(workload)} arithmetic.")
+    if workload.precision.endswith("bf16") and not device.bf16_tflops:
+        found.append(f"The {device.name} has no bfloat16 matrix units, so this assumes slow emulation.")
+    if style(workload) not in scope.styles:
+        found.append(f"The training data holds no {style(workload)}.")
+    if workload.batch > scope.max_batch:
+        found.append(f"The batch is beyond the largest in the training data, {scope.max_batch:,}.")
+    if graph.parameters > scope.max_parameters:
+        found.append(f"The model is larger than any in the training data ({scope.max_parameters:,} parameters).")
+    shortest_ms, longest_ms = scope.latency_range_ms
+    if not shortest_ms <= step.latency_ms <= longest_ms:
+        found.append(f"The step lies outside the training data's {shortest_ms:.2g} to {longest_ms:,.0f} ms.")
+    if doubts.unknown_system and step.host_share > 0.5:
+        found.append("The host's CPU limits this step, and hosts differ by a factor of 2 or more.")
+    return found
+
+
+class ThinOperators:
+    """A graph's operators that have no cost rule, or are of a kind that training has hardly met."""
+
+    def __init__(self, scope: Scope, graph: Graph) -> None:
+        kernel_of = np.array([node.kernel for node in graph.nodes], np.intp)
+        self.unknown = {
+            op: np.array([not kernel.known and kernel.op == op for kernel in graph.kernels])[kernel_of]
+            for op in sorted({kernel.op for kernel in graph.kernels if not kernel.known})
+        }
+        self.rare = {
+            kind: np.array([kernel.known and kernel.kind == kind for kernel in graph.kernels])[kernel_of]
+            for kind in sorted({kernel.kind for kernel in graph.kernels if kernel.known} - set(scope.kinds))
+        }
+
+    def warnings(self, step: StepTime) -> list[str]:
+        found = []
+        for op, nodes in self.unknown.items():
+            share = step.node_ms[nodes].sum() / step.latency_ms
+            found.append(f"{op} has no cost rule and is priced by its bytes alone, at {share:.1%} of the time.")
+        for kind, nodes in self.rare.items():
+            if (share := step.node_ms[nodes].sum() / step.latency_ms) > _NOTABLE_SHARE:
+                name = _KIND_NAMES.get(kind, kind).replace("_", " ")
+                found.append(f"The training data holds hardly any {name} kernels, which take {share:.0%} of the time.")
+        return found

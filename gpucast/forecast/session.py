@@ -1,0 +1,144 @@
+"""Answers about one model from one checkpoint. `predict`, `sweep` and `explain` all come through here."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from gpucast.dataset.pairing import on_one_gpu
+from gpucast.forecast.caveats import ThinOperators, scope_warnings
+from gpucast.forecast.footprint import Footprint, Footprints
+from gpucast.forecast.prediction import Prediction
+from gpucast.forecast.request import Request, make_request
+from gpucast.forecast.subject import MODEL_KEYWORDS, Subject
+from gpucast.gnn.checkpoint import load_checkpoint
+from gpucast.gnn.encode import encode
+from gpucast.gnn.predictor import Predictor
+from gpucast.gnn.scaling.strategies import ParallelStep, parallel_step
+from gpucast.gnn.step import LIMITS, Setting, StepTime
+from gpucast.graph.ir import Affine, Graph
+from gpucast.workload import Workload
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """A prediction with what it was made from."""
+
+    prediction: Prediction
+    graph: Graph
+    step: StepTime  # one pass and the optimizer, on one GPU
+    parallel: ParallelStep  # the whole step, before any wait for input
+
+
+class _Captured:
+    """A graph, and all that is derived from it once."""
+
+    def __init__(self, graph: Graph, predictor: Predictor) -> None:
+        self.graph, self.encoded = graph, encode(graph)
+        self.footprints = Footprints(graph, predictor.overhead)
+        self.thin = ThinOperators(predictor.scope, graph)
+        fixed = graph.forward_flops(0)
+        self.flops = Affine(fixed, graph.forward_flops(1) - fixed)
+
+
+class Forecaster:
+    def __init__(self, subject: Subject, predictor: Predictor) -> None:
+        self.subject, self.predictor = subject, predictor
+        self._captured: dict[int, _Captured] = {}
+
+    def forecast(self, requests: Sequence[Request]) -> list[Forecast]:
+        """All in one batched pass of the network."""
+        settings = [Setting(request.device, on_one_gpu(request.workload)) for request in requests]
+        distinct = list(dict.fromkeys(settings))
+        steps = dict(zip(distinct, self._step_times(distinct), strict=True))
+        return [self._finish(request, alone, steps[alone]) for request, alone in zip(requests, settings, strict=True)]
+
+    def max_batch(self, request: Request) -> int | None:
+        return self._capture(request.workload).footprints.max_batch(request.device, request.workload)
+
+    def _capture(self, workload: Workload) -> _Captured:
+        graph = self.subject.graph(workload)
+        if id(graph) not in self._captured:
+            self._captured[id(graph)] = _Captured(graph, self.predictor)
+        return self._captured[id(graph)]
+
+    def _step_times(self, settings: Sequence[Setting]) -> list[StepTime]:
+        return self.predictor.ensemble.step_times([self._capture(s.workload).encoded for s in settings], settings)
+
+    def _finish(self, request: Request, alone: Setting, step: StepTime) -> Forecast:
+        device, workload, feed = request.device, request.workload, request.feed
+        captured, predictor = self._capture(workload), self.predictor
+
+        def time_step(batch: int) -> StepTime:
+            if batch == workload.batch:
+                return step
+            return self._step_times([alone._replace(workload=replace(alone.workload, batch=batch))])[0]
+
+        parallel = parallel_step(predictor.scaling, captured.graph, device, workload, time_step)
+        doubts = predictor.doubts(
+            Setting(device, workload), step.host_share, parallel.exposed_communication_ms / parallel.latency_ms
+        )
+        samples = workload.batch * workload.accumulate * workload.replicas
+        input_ms = 1000 * samples / feed.max_samples_per_s
+        latency_ms = max(parallel.latency_ms, input_ms)
+        low_ms, high_ms = predictor.ranges_ms(np.array([parallel.latency_ms]), [doubts])[0].clip(min=input_ms).tolist()
+        single_ms = max(parallel.single_gpu_ms, input_ms / workload.replicas)
+
+        footprint = captured.footprints.at(device, workload)
+        max_batch = captured.footprints.max_batch(device, workload)
+        warnings = [] if footprint.fits else [_does_not_fit(request, footprint, max_batch)]
+        warnings += [*captured.graph.warnings, *captured.thin.warnings(step), *parallel.warnings]
+        warnings += scope_warnings(predictor.scope, request, captured.graph, step, doubts)
+        prediction = Prediction(
+            model=self.subject.name,
+            gpu=device.name,
+            batch=workload.batch,
+            mode=workload.mode,
+            precision=workload.precision,
+            gpus=workload.gpus,
+            latency_ms=latency_ms,
+            latency_range_ms=(low_ms, high_ms),
+            samples_per_s=1000 * samples / latency_ms,
+            limit="input" if input_ms > parallel.latency_ms else _limit(step, parallel),
+            scaling_efficiency=single_ms / latency_ms * workload.replicas / workload.gpus,
+            exposed_communication_ms=parallel.exposed_communication_ms,
+            epoch_s=None if feed.samples is None else math.ceil(feed.samples / samples) * latency_ms / 1000,
+            flops=captured.flops.at(workload.batch),
+            parameters=captured.graph.parameters,
+            peak_allocated_bytes=footprint.allocated_bytes,
+            peak_device_bytes=footprint.device_bytes,
+            memory_bytes=footprint.parts_bytes,
+            fits=footprint.fits,
+            max_batch=max_batch,
+            warnings=warnings,
+        )
+        return Forecast(prediction, captured.graph, step, parallel)
+
+
+def open_session(
+    model: str | nn.Module, checkpoint: str | Path | None = None, **options: Any
+) -> tuple[Forecaster, Request]:
+    """`options` are the other keywords of `predict`."""
+    subject = Subject(model, **{name: options.pop(name) for name in MODEL_KEYWORDS if name in options})
+    asks_batch = options.get("batch") is not None or options.get("global_batch") is not None
+    request = make_request(default_batch=1 if asks_batch else subject.batch, **options)
+    return Forecaster(subject, load_checkpoint(checkpoint)), request
+
+
+def _limit(step: StepTime, parallel: ParallelStep) -> str:
+    assert step.node_limit is not None
+    computing_ms = parallel.latency_ms - parallel.exposed_communication_ms
+    parts_ms = np.bincount(step.node_limit, step.node_ms, len(LIMITS)) * computing_ms / step.latency_ms
+    return "link" if parallel.exposed_communication_ms > parts_ms.max() else LIMITS[parts_ms.argmax()]
+
+
+def _does_not_fit(request: Request, footprint: Footprint, max_batch: int | None) -> str:
+    advice = {None: "", 0: " No batch fits."}.get(max_batch, f" The largest batch that fits is {max_batch}.")
+    return (
+        f"Does not fit: it needs {footprint.device_bytes / 2**30:,.1f} GiB, and the {request.device.name} has "
+        f"{request.device.usable_memory_bytes / 2**30:,.1f} GiB.{advice}"
+    )

@@ -1,0 +1,160 @@
+"""Measurements joined to their encoded graphs, which are built once and kept in the cache."""
+
+import contextlib
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+from safetensors import SafetensorError
+
+from gpucast.dataset.load import load_measurements
+from gpucast.dataset.operators import load_operators
+from gpucast.dataset.record import Measurement
+from gpucast.dataset.splits import Run, split_runs
+from gpucast.errors import GpucastError
+from gpucast.files import cache_dir, write_atomically
+from gpucast.gnn import encode as encode_module
+from gpucast.gnn.config import Config
+from gpucast.gnn.encode import EncodedGraph, encode
+from gpucast.gnn.parallel import run_all
+from gpucast.gnn.step import Setting
+from gpucast.graph.build import build_graph, environment_key, graph_key
+from gpucast.graph.ir import Graph
+from gpucast.graph.recipe import Recipe
+from gpucast.workload import Workload
+
+Progress = Callable[[str, int, int], None]
+Request = tuple[Recipe, Workload]
+
+_PARAMETER_TOLERANCE = 0.01
+# Sources give parameter counts in millions, to two decimals.
+_PARAMETER_ROUNDING = 5_000
+_MODELS_WORTH_A_POOL = 40
+_LIBRARY_PREFIXES = ("timm:", "torchvision:", "transformers:")
+
+
+@dataclass(frozen=True)
+class Corpus:
+    rows: list[Measurement]
+    graphs: list[EncodedGraph]  # one for each row; rows with the same graph share the object
+    left_out: Counter[tuple[str, str]] = field(default_factory=Counter)  # by source and reason
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def take(self, indices: Iterable[int]) -> "Corpus":
+        chosen = list(indices)
+        return Corpus([self.rows[i] for i in chosen], [self.graphs[i] for i in chosen])
+
+    def where(self, keep: Callable[[Measurement], bool]) -> "Corpus":
+        return self.take(index for index, row in enumerate(self.rows) if keep(row))
+
+    def runs(self, split: str, salt: str = "") -> list[Run]:
+        return split_runs(split, self.rows, salt, [graph.identity for graph in self.graphs])
+
+    @property
+    def settings(self) -> list[Setting]:
+        return [Setting.of(row) for row in self.rows]
+
+    @property
+    def latency_ms(self) -> np.ndarray:
+        return np.array([row.latency_ms for row in self.rows], float)
+
+
+def load_corpus(config: Config, progress: Progress | None = None) -> Corpus:
+    """The data that `config` names. NeuSight's operator tables come with its whole-model rows."""
+    rows = load_measurements(config.data)
+    if config.operator_rows and {"public", "neusight"} & set(config.data):
+        rows += load_operators(config.operators_per_table)
+    return build_corpus(rows, config.workers, progress)
+
+
+def build_corpus(rows: Sequence[Measurement], workers: int = 1, progress: Progress | None = None) -> Corpus:
+    """Leave out, and count, the rows whose model cannot be built or is no longer the one that was measured."""
+    found = _find_graphs({(row.recipe, row.workload) for row in rows if row.status == "ok"}, workers, progress)
+    corpus = Corpus([], [])
+    for row in rows:
+        graph = found[row.recipe, row.workload] if row.status == "ok" else f"its status is {row.status}"
+        if isinstance(graph, str):
+            corpus.left_out[row.source, graph] += 1
+        elif row.parameters and _differ(graph.parameters, row.parameters):
+            corpus.left_out[row.source, "the parameter count differs from today's model by over 1%"] += 1
+        else:
+            corpus.rows.append(row)
+            corpus.graphs.append(graph)
+    return corpus
+
+
+def _differ(built: int, reported: int) -> bool:
+    return abs(built - reported) > max(_PARAMETER_TOLERANCE * reported, _PARAMETER_ROUNDING)
+
+
+def _find_graphs(requests: set[Request], workers: int, progress: Progress | None) -> dict[Request, EncodedGraph | str]:
+    """Each request's graph, or why it has none."""
+    shelf = _Shelf()
+    found: dict[Request, EncodedGraph | str] = {}
+    missing: dict[str, list[Request]] = defaultdict(list)
+    for request in requests:
+        recipe, workload = request
+        if recipe.model.startswith("op:"):
+            found[request] = encode(build_graph(recipe, workload))
+        elif (stored := shelf.get(request)) is not None:
+            found[request] = stored
+        else:
+            missing[recipe.model].append(request)
+    jobs = [(missing[model],) for model in sorted(missing)]
+    for done, built in enumerate(run_all(_build, jobs, workers if len(jobs) > _MODELS_WORTH_A_POOL else 1), 1):
+        found.update(built)
+        if progress:
+            progress("Capturing models", done, len(jobs))
+    return found
+
+
+def _build(requests: list[Request]) -> dict[Request, EncodedGraph | str]:
+    """All the variants of one model, so that it is constructed once."""
+    shelf = _Shelf()
+    built: dict[Request, EncodedGraph | str] = {}
+    for request in sorted(requests, key=repr):
+        try:
+            built[request] = shelf.get(request) or shelf.put(request, build_graph(*request))
+        except GpucastError as error:
+            built[request] = str(error).partition("\n")[0]
+    return built
+
+
+class _Shelf:
+    """Encoded graphs in the cache. Only a library's models go there, because the user's code can change unseen."""
+
+    def __init__(self) -> None:
+        code = Path(encode_module.__file__).read_bytes() + environment_key().encode()
+        self.folder = cache_dir() / "encoded" / hashlib.sha256(code).hexdigest()[:16]
+        self.loaded: dict[str, EncodedGraph | None] = {}
+
+    def get(self, request: Request) -> EncodedGraph | None:
+        if not request[0].model.startswith(_LIBRARY_PREFIXES):
+            return None
+        key = graph_key(*request)
+        return self._read(key) or self._read(f"{key}-{request[1].batch}")
+
+    def put(self, request: Request, graph: Graph) -> EncodedGraph:
+        encoded = encode(graph)
+        if request[0].model.startswith(_LIBRARY_PREFIXES):
+            name = graph_key(*request) + (f"-{graph.only_batch}" if graph.only_batch else "")
+            self.loaded[name] = encoded
+            arrays = {part.name: getattr(encoded, part.name) for part in fields(EncodedGraph)}
+            # A cache that cannot be written only costs time.
+            with contextlib.suppress(GpucastError):
+                write_atomically(self.folder / name, safetensors.numpy.save(arrays))
+        return encoded
+
+    def _read(self, name: str) -> EncodedGraph | None:
+        if name not in self.loaded:
+            try:
+                self.loaded[name] = EncodedGraph(**safetensors.numpy.load((self.folder / name).read_bytes()))
+            except (OSError, SafetensorError, TypeError):
+                self.loaded[name] = None
+        return self.loaded[name]

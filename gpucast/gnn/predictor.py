@@ -1,0 +1,47 @@
+"""Everything that training learns and a checkpoint stores."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from gpucast.gnn.config import Config
+from gpucast.gnn.ensemble import Ensemble
+from gpucast.gnn.intervals import PRIOR, Doubts, half_widths
+from gpucast.gnn.overhead import Overhead
+from gpucast.gnn.scaling.head import ScalingHead
+from gpucast.gnn.scope import Scope
+from gpucast.gnn.step import Setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class Predictor:
+    config: Config
+    ensemble: Ensemble
+    scope: Scope
+    scaling: ScalingHead = field(default_factory=ScalingHead)
+    intervals: Doubts = PRIOR
+    overhead: Overhead = field(default_factory=Overhead)
+    summary: dict[str, Any] = field(default_factory=dict)  # rows used and left out, and validation errors
+
+    def doubts(self, setting: Setting, host_share: float, communication_share: float = 0.0) -> Doubts:
+        """`communication_share` is the part of the step that is exposed communication."""
+        device, workload = setting.device, setting.workload
+        unknown_system = self.ensemble.vocabulary.numbers(setting)[3] == 0
+        host_bound = host_share**0.5
+        return Doubts(
+            always=1.0,
+            host_bound=host_bound,
+            compiled=workload.compile,
+            training=workload.mode == "train",
+            unknown_system=unknown_system,
+            unknown_host_bound=unknown_system * host_bound,
+            unmeasured_device=not self.scope.has_measured(device, workload),
+            cpu=device.is_cpu * unknown_system,
+            communication=max(communication_share, 0.0) ** 0.5,
+        )
+
+    def ranges_ms(self, step_ms: np.ndarray, doubts: Sequence[Doubts]) -> np.ndarray:
+        """[steps, 2]: the ends of each 90% interval."""
+        return step_ms[:, None] * np.exp(half_widths(self.intervals, doubts)[:, None] * [-1, 1])

@@ -1,0 +1,35 @@
+"""A predictor's answers for measured rows, on one GPU or several."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from gpucast.gnn.corpus import Corpus
+from gpucast.gnn.intervals import Doubts
+from gpucast.gnn.predictor import Predictor
+from gpucast.gnn.scaling.cases import scaling_cases
+from gpucast.gnn.scaling.fit import predict_cases
+
+
+class Answers(NamedTuple):
+    step_ms: np.ndarray
+    single_ms: np.ndarray  # the same batch per replica on one GPU
+    doubts: list[Doubts]
+
+
+def answer_rows(predictor: Predictor, corpus: Corpus, indices: Iterable[int]) -> Answers:
+    """No measured time is read."""
+    indices = np.fromiter(indices, np.intp)
+    asked = corpus.take(indices)
+    several = np.array([row.workload.gpus > 1 or row.workload.accumulate > 1 for row in asked.rows], bool)
+    step_ms, single_ms, exposed_ms, host_share = np.zeros((4, len(asked)))
+
+    alone = asked.take(np.flatnonzero(~several))
+    step_ms[~several], host_share[~several] = predictor.ensemble.estimate(alone.graphs, alone.settings)
+    single_ms[~several] = step_ms[~several]
+    if cases := scaling_cases(corpus, indices[several], predictor.ensemble):
+        step_ms[several], single_ms[several], exposed_ms[several] = predict_cases(predictor.scaling, cases)
+        host_share[several] = [case.step.host_share for case in cases]
+    doubts = list(map(predictor.doubts, asked.settings, host_share, exposed_ms / step_ms))
+    return Answers(step_ms, single_ms, doubts)

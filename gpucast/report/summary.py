@@ -1,0 +1,39 @@
+"""A prediction as a few lines for people."""
+
+from gpucast.forecast.prediction import Prediction
+
+
+def prediction_summary(prediction: Prediction) -> str:
+    p = prediction
+    low_ms, high_ms = p.latency_range_ms
+    parts = ", ".join(f"{name} {_gib(size)}" for name, size in p.memory_bytes.items() if size >= 2**30 / 200)
+    rows = {
+        "step": f"{_figure(p.latency_ms)} ms (90% interval {_figure(low_ms)} to {_figure(high_ms)}), limit: {p.limit}",
+        "throughput": f"{_figure(p.samples_per_s)} samples/s",
+        "scaling": p.gpus > 1
+        and f"{p.scaling_efficiency:.0%} of linear, {_figure(p.exposed_communication_ms)} ms of exposed communication",
+        "epoch": p.epoch_s is not None and f"{_figure(p.epoch_s)} s",
+        "memory": f"{_gib(p.peak_device_bytes)} GiB on the device, {_gib(p.peak_allocated_bytes)} GiB allocated",
+        "": parts,
+        "fits": ("yes" if p.fits else "no") + (f", up to a batch of {p.max_batch:,}" if p.fits and p.max_batch else ""),
+        "model": f"{p.parameters:,} parameters, {_figure(p.flops / 1e9)} GFLOPs per forward pass",
+    }
+    # The warning that a workload does not fit is always the first, and belongs above everything else.
+    first, warnings = ([], p.warnings) if p.fits else (p.warnings[:1], p.warnings[1:])
+    devices = p.gpu if p.gpus == 1 else f"{p.gpus} x {p.gpu}"
+    return "\n".join(
+        [
+            *first,
+            f"{p.model} on {devices}: {p.mode}, {p.precision}, batch {p.batch:,}",
+            *(f"  {name:<11} {text}" for name, text in rows.items() if text),
+            *(f"Warning: {warning}" for warning in warnings),
+        ]
+    )
+
+
+def _gib(size_bytes: int) -> str:
+    return f"{size_bytes / 2**30:,.2f}"
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
