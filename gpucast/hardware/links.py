@@ -159,12 +159,13 @@ def _composable(name: str, device: Device) -> Link:
 def _read_spec(path: Path, kinds: tuple[Kind, ...], device: Device | None) -> Link:
     spec = read_settings(path)
     version = spec.get("version", LINK_SPEC_VERSION)
-    if version != LINK_SPEC_VERSION:
+    if str(version) != str(LINK_SPEC_VERSION):
         raise GpucastError(f"{path} has version {version!r}, and this gpucast reads version {LINK_SPEC_VERSION}.")
     keys = ["version", "name", "kind", "gigabytes_per_s", "gigabits_per_s", "extra_latency_us"]
     check_keys(spec, [*keys, "peer_to_peer", "island_gpus"] if device else keys, str(path))
     if "kind" not in spec:
         raise GpucastError(f"{path} needs a kind: {' or '.join(kinds)}.")
+    spec["kind"] = _spelling(spec["kind"])
     check_choice(f"kind in {path}:", spec["kind"], kinds)
     if ("gigabytes_per_s" in spec) == ("gigabits_per_s" in spec):
         raise GpucastError(f"{path} needs exactly one of gigabytes_per_s and gigabits_per_s.")

@@ -91,7 +91,8 @@ class Collectives(nn.Module):
             network_hop_us=Prior(5),
             tcp_hop_us=Prior(50),
             knee=Prior(0.3),
-            link_factor=Prior(1.25, 0.3),
+            link_factor=Prior(1.1, 0.3),
+            few_gpus_factor=Prior(0.3),  # NCCL opens fewer channels between fewer GPUs
             link_s_per_gb=Prior(1e-4),
             pcie_factor=Prior(0.1),
             pcie_s_per_gb=Prior(0.005),
@@ -107,7 +108,8 @@ class Collectives(nn.Module):
         c = self.constants()
         gpus, local, pcie, staged, tcp = (ring[name] for name in ("gpus", "local_gpus", "pcie", "staged", "tcp"))
         crowding = (local.log2() - 1).clamp(min=0)
-        link = (c["link_factor"] + pcie * c["pcie_factor"]) / ring["link_gigabytes_per_s"] + c["link_s_per_gb"]
+        factor = c["link_factor"] + c["few_gpus_factor"] / local + pcie * c["pcie_factor"]
+        link = factor / ring["link_gigabytes_per_s"] + c["link_s_per_gb"]
         link = link + pcie * (c["pcie_s_per_gb"] + crowding * c["crowded_pcie_s_per_gb"])
         link = link + staged * (c["staged_s_per_gb"] + crowding * c["crowded_staged_s_per_gb"])
         network = (1 + c["network_loss"]) / ring["network_gigabytes_per_s"] + c["network_s_per_gb"]

@@ -140,8 +140,8 @@ def _error(predicted: Tensor, measured: Tensor, weights: Tensor) -> Tensor:
 def _step_loss(head: ScalingHead, strategy: str, cases: Sequence[ScalingCase], seed: int) -> Callable[[], Tensor]:
     sample, weights = _balanced(cases, seed)
     steps = _steps(sample)
-    measured_ms = torch.tensor([case.measurement.latency_ms for case in sample])
-    single_ms = torch.tensor([case.single_ms or case.step.latency_ms for case in sample])
+    measured_ms = torch.tensor([case.measurement.latency_ms for case in sample]).float()
+    single_ms = torch.tensor([case.single_ms or case.step.latency_ms for case in sample]).float()
 
     def loss() -> Tensor:
         alone_ms = head.ddp.alone_ms(steps.summary)
@@ -162,7 +162,7 @@ def _all_reduce_loss(head: ScalingHead, rows: Sequence[AllReduce]) -> Callable[[
     sample = [sorted(group, key=lambda row: row.latency_ms)[len(group) // 2] for group in octaves.values()]
     network = find_network(None)
     rings = to_columns([Ring.of(r.device, r.gpus, r.gpus, find_link(r.link, r.device), network) for r in sample])
-    size_bytes, measured_ms = torch.tensor([(row.size_bytes, row.latency_ms) for row in sample]).T
+    size_bytes, measured_ms = torch.tensor([(row.size_bytes, row.latency_ms) for row in sample]).float().T
     weights = torch.full_like(measured_ms, _ALL_REDUCE_WEIGHT / len(sample))
     return lambda: _error(head.ddp.collectives(rings).all_reduce_ms(size_bytes), measured_ms, weights)
 

@@ -46,6 +46,7 @@ class Exchange(NamedTuple):
     slowdown: Tensor  # against the same collective on idle GPUs
     unhidden: Tensor  # the share of overlapped communication that delays the step all the same
     jitter: Tensor  # the wait for the slowest replica, as a share of the step
+    handling_ms: Tensor  # the hooks on the gradients, and their copies into and out of buckets
 
     def exposed_ms(self, total_ms: Tensor, overhang_ms: Tensor) -> Tensor:
         """`overhang_ms` is the part of `total_ms` that would be left over with perfect overlap."""
@@ -131,11 +132,13 @@ class Distributed(nn.Module):
         unhidden = unhidden + c["unhidden_gate"] * (gates[1].exp() * link).sum(0)
         jitter = c["jitter"] * jitter.exp() + c["host_jitter"] * step["host_share"]
         jitter = jitter + c["loader_jitter"] * step["loader"] + c["harness_jitter"] * step["harness"]
+        copies_ms = c["bucket_copies"] * step["gradient_bytes"] / step["memory_bytes_per_ms"]
         return Exchange(
             cost=cost,
             slowdown=c["slowdown"] * slowdown.exp(),
             unhidden=torch.sigmoid(unhidden + c["unhidden_odds"].log()),
             jitter=jitter * ring["gpus"].log2(),
+            handling_ms=c["hook_ms"] * step["gradient_tensors"] * step["host_share"] + copies_ms,
         )
 
     def alone_ms(self, step: Columns) -> Tensor:
@@ -154,11 +157,9 @@ class Distributed(nn.Module):
         size_bytes, buckets, backward_left = steps.probes
         remaining_ms = exchange.slowdown * exchange.cost.all_reduce_ms(size_bytes, buckets)
         exposed_ms = exchange.exposed_ms(remaining_ms[0], (remaining_ms - backward_left * backward_ms).amax(0))
-        own_ms = c["hook_ms"] * step["gradient_tensors"] * step["host_share"]
-        own_ms = own_ms + c["bucket_copies"] * step["gradient_bytes"] / step["memory_bytes_per_ms"]
         # The replicas of one node share its memory bus for their uploads.
         uploaded_mb = step["harness"] * step["input_bytes"] / 1e6 * (steps.ring["local_gpus"] - 1)
-        own_ms = own_ms + c["harness_upload_ms_per_mb"] * uploaded_mb
+        own_ms = exchange.handling_ms + c["harness_upload_ms_per_mb"] * uploaded_mb
         return Scaled((model_ms + harness_ms) * (1 + exchange.jitter) + own_ms + exposed_ms, exposed_ms)
 
     def _parts_ms(self, step: Columns) -> tuple[Tensor, Tensor]:

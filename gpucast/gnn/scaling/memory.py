@@ -1,4 +1,4 @@
-"""What each GPU holds under a parallel strategy, as a graph with that GPU's storages."""
+"""Peak memory on the fullest GPU. Each strategy resizes the graph's storages to what that GPU holds."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -8,38 +8,41 @@ import numpy as np
 from gpucast.gnn.scaling.partition import layers, micro_batches, output_bytes, stage_of_layer, tensor_split
 from gpucast.gnn.scaling.summary import outline, per_graph
 from gpucast.graph.ir import Affine, Graph, Role, Storage
+from gpucast.graph.memory import Lifetimes, Peak
 from gpucast.workload import Workload
 
 
-def gpu_graphs(graph: Graph, workload: Workload) -> list[tuple[Graph, int]]:
-    """A graph and its batch for each stage of a pipeline, and otherwise for the fullest GPU."""
-    gpus, batch, accumulates = workload.gpus, workload.batch, workload.accumulate > 1
-    if gpus == 1 or (workload.strategy, workload.mode) == ("ddp", "infer"):
-        return [(_alone(graph) if accumulates else graph, batch)]
-    if workload.strategy != "pipeline":
-        return [(_SHARES[workload.strategy](graph, gpus, accumulates), batch)]
+def parallel_memory(graph: Graph, workload: Workload) -> Peak:
+    gpus, strategy, accumulates = workload.gpus, workload.strategy, workload.accumulate > 1
+    if gpus == 1 or (strategy, workload.mode) == ("ddp", "infer"):
+        return _lifetimes(graph, None, 1, accumulates).peak(workload.batch)
+    if strategy != "pipeline":
+        return _lifetimes(graph, strategy, gpus, accumulates).peak(workload.batch)
     count, size = micro_batches(workload)
-    in_flight = min(count * workload.accumulate, gpus)
-    return [
-        (stage, graph.only_batch or size) for stage in _stages(graph, gpus, in_flight, size * bool(graph.only_batch))
-    ]
+    share = size / workload.batch if graph.only_batch else 1
+    stages = _stages(graph, gpus, min(count * workload.accumulate, gpus), share)
+    return max((stage.peak(size) for stage in stages), key=lambda peak: peak.allocated_bytes)
 
 
-def _resized(
-    graph: Graph, factor: Callable[[Storage], float], accumulates: bool, added: Iterable[Storage] = ()
-) -> Graph:
-    storages = []
-    for storage in graph.storages:
-        if share := factor(storage):
-            size = Affine(*(round(part * share) for part in storage.size_bytes))
-            # From the second pass on, the gradients of the first are there all along.
-            born = 0 if accumulates and storage.role == "gradient" else storage.born
-            storages.append(Storage(size, storage.role, born, storage.dies))
-    return replace(graph, storages=(*storages, *added))
+@per_graph
+def _lifetimes(graph: Graph, strategy: str | None, gpus: int, accumulates: bool) -> Lifetimes:
+    held = {"ddp": _ddp, "dp": _dp, "fsdp": _fsdp, "tensor": _tensor}[strategy](graph, gpus) if strategy else graph
+    return Lifetimes(held, resident_gradients=accumulates)
 
 
-def _throughout(graph: Graph, role: Role, fixed: float, per_sample: float = 0) -> Storage:
-    return Storage(Affine(round(fixed), round(per_sample)), role, 0, len(graph.nodes) - 1)
+def _resized(graph: Graph, factor: Callable[[Storage], float], added: Iterable[Storage] = ()) -> Graph:
+    kept = (
+        storage._replace(size_bytes=Affine(*(round(part * share) for part in storage.size_bytes)))
+        for storage in graph.storages
+        if (share := factor(storage))
+    )
+    return replace(graph, storages=(*kept, *added))
+
+
+def _during(nodes: np.ndarray, role: Role, fixed: float, per_sample: float = 0) -> list[Storage]:
+    """A storage that lives from the first to the last node of a mask, if there are any."""
+    chosen = np.flatnonzero(nodes).tolist()
+    return [Storage(Affine(round(fixed), round(per_sample)), role, chosen[0], chosen[-1])] if chosen else []
 
 
 def _is_state(graph: Graph, storage: Storage) -> bool:
@@ -47,47 +50,37 @@ def _is_state(graph: Graph, storage: Storage) -> bool:
     return storage.role in ("weight", "gradient", "optimizer") or outline(graph).optimizer[storage.born]
 
 
-@per_graph
-def _alone(graph: Graph) -> Graph:
-    return _resized(graph, lambda storage: 1, accumulates=True)
-
-
-@per_graph
-def _ddp(graph: Graph, gpus: int, accumulates: bool) -> Graph:
+def _ddp(graph: Graph, gpus: int) -> Graph:
     """The buckets are a second copy of the gradients."""
-    return _resized(
-        graph, lambda storage: 1, accumulates, [_throughout(graph, "gradient", outline(graph).gradient_bytes)]
-    )
+    buckets = _during(np.ones(len(graph.nodes)), "temporary", outline(graph).gradient_bytes)
+    return replace(graph, storages=(*graph.storages, *buckets))
 
 
-@per_graph
-def _dp(graph: Graph, gpus: int, accumulates: bool) -> Graph:
-    """The first GPU also holds the whole batch, everyone's outputs, and the sum of the gradients."""
+def _dp(graph: Graph, gpus: int) -> Graph:
+    """The first GPU also holds the whole batch, everyone's outputs, and at the end the sum of the gradients."""
     shape = outline(graph)
-    last_of_step = int(np.flatnonzero(~shape.optimizer)[-1])
+    passes = ~shape.optimizer
     added = [
-        _throughout(graph, "input", *(part * (gpus - 1) for part in graph.input_bytes)),
-        _throughout(graph, "activation", *(part * gpus for part in output_bytes(graph))),
-        Storage(Affine(shape.gradient_bytes), "gradient", last_of_step, last_of_step),
+        *_during(passes, "input", *(part * (gpus - 1) for part in graph.input_bytes)),
+        *_during(passes, "activation", *(part * gpus for part in output_bytes(graph))),
+        *_during(np.arange(len(passes)) == passes.sum() - 1, "temporary", shape.gradient_bytes),
     ]
-    return _resized(graph, lambda storage: 1, accumulates, added)
+    return replace(graph, storages=(*graph.storages, *added))
 
 
-@per_graph
-def _fsdp(graph: Graph, gpus: int, accumulates: bool) -> Graph:
+def _fsdp(graph: Graph, gpus: int) -> Graph:
     """A shard of the state, the running layer and the next one in full, and the running layer's full gradient."""
-    shape, shares = outline(graph), layers(graph).weight_share
-    in_passes, in_backward = np.flatnonzero(~shape.optimizer).tolist(), np.flatnonzero(shape.backward).tolist()
-    two_layers = min((shares + np.append(shares[1:], 0)).max() * layers(graph).repeats, 1)
-    added = [Storage(Affine(round(two_layers * shape.weight_bytes)), "weight", 0, in_passes[-1])]
-    if in_backward:
-        size = Affine(round(min(shares.max() * layers(graph).repeats, 1) * shape.gradient_bytes))
-        added.append(Storage(size, "gradient", in_backward[0], in_backward[-1]))
-    return _resized(graph, lambda storage: 1 / gpus if _is_state(graph, storage) else 1, accumulates, added)
+    shape, units = outline(graph), layers(graph)
+    shares = units.weight_share * units.repeats
+    two_layers = (shares + np.append(shares[1:], 0)).max()
+    added = [
+        *_during(~shape.optimizer, "weight", min(two_layers, 1) * shape.weight_bytes),
+        *_during(shape.backward, "temporary", min(shares.max(), 1) * shape.gradient_bytes),
+    ]
+    return _resized(graph, lambda storage: 1 / gpus if _is_state(graph, storage) else 1, added)
 
 
-@per_graph
-def _tensor(graph: Graph, gpus: int, accumulates: bool) -> Graph:
+def _tensor(graph: Graph, gpus: int) -> Graph:
     """Norms, residual streams and the input stay whole on every GPU."""
     split = tensor_split(graph)
 
@@ -97,37 +90,33 @@ def _tensor(graph: Graph, gpus: int, accumulates: bool) -> Graph:
         like_weights = storage.role == "autocast" or _is_state(graph, storage)
         return 1 - (split.weight_share if like_weights else split.divided_output[storage.born]) * (1 - 1 / gpus)
 
-    return _resized(graph, factor, accumulates)
+    return _resized(graph, factor)
 
 
 @per_graph
-def _stages(graph: Graph, gpus: int, in_flight: int, fixed_size: int) -> list[Graph]:
-    """One forward pass, then one backward (1F1B): each stage keeps one micro-batch fewer than the stage before.
+def _stages(graph: Graph, gpus: int, in_flight: int, batch_share: float) -> list[Lifetimes]:
+    """Forward and backward passes alternate (1F1B), so each stage keeps one micro-batch fewer than the one before.
 
-    `fixed_size` is the micro-batch of a graph that holds for one batch only, and otherwise 0.
+    `batch_share` shrinks the activations of a graph that holds for the whole batch only.
     """
     units, stages = layers(graph), stage_of_layer(graph, gpus)
     stage_of_node = stages[units.of_node]
     # Each stage that reads a tied weight has a copy of it.
     state_shares = np.minimum(np.bincount(stages, units.weight_share) * units.repeats, 1)
-    micro = fixed_size / graph.only_batch if graph.only_batch else 1
     trains = outline(graph).backward.any()
 
-    def stage_graph(stage: int) -> Graph:
+    def held_by(stage: int) -> Graph:
         def factor(storage: Storage) -> float:
             if _is_state(graph, storage):
                 return state_shares[stage]
             if storage.role == "input":
-                return stage == 0
+                return batch_share * (stage == 0)
             if stage_of_node[storage.born] != stage:
                 return 0
             if storage.role == "autocast":
                 return 1
-            return micro * (min(in_flight, gpus - stage) if trains and storage.role == "activation" else 1)
+            return batch_share * (min(in_flight, gpus - stage) if trains and storage.role == "activation" else 1)
 
-        return _resized(graph, factor, accumulates=in_flight > 1)
+        return _resized(graph, factor)
 
-    return [stage_graph(stage) for stage in range(gpus)]
-
-
-_SHARES = {"ddp": _ddp, "dp": _dp, "fsdp": _fsdp, "tensor": _tensor}
+    return [Lifetimes(held_by(stage), resident_gradients=in_flight > 1) for stage in range(gpus)]

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from gpucast.errors import GpucastError
 from gpucast.gnn.scaling.summary import outline, per_graph
@@ -59,6 +60,15 @@ def _weights(kernel: Kernel) -> int:
     return kernel.gemm.k.at(1) * kernel.gemm.n.at(1) if kernel.gemm and _multiplies_weights(kernel) else 0
 
 
+def _result_bytes(kernel: Kernel) -> Affine:
+    """Without the masks, indices and statistics that a kernel also writes for its backward pass."""
+    if not kernel.outputs:
+        return Affine(0)
+    result = kernel.outputs[0]
+    size_bytes = math.prod(result.shape) * getattr(torch, result.dtype).itemsize
+    return Affine(size_bytes) if result.batch_dim is None else Affine(0, size_bytes)
+
+
 def _total(sizes: list[Affine]) -> Affine:
     return Affine(sum(size.fixed for size in sizes), sum(size.per_sample for size in sizes))
 
@@ -101,7 +111,7 @@ def layers(graph: Graph) -> Layers:
     entering: list[list[Affine]] = [[] for _ in range(count)]
     for producer, last in last_read.items():
         for layer in range(of_node[producer] + 1, last + 1):
-            entering[layer].append(kernels[producer].written_bytes)
+            entering[layer].append(_result_bytes(kernels[producer]))
     return Layers(
         of_node=of_node,
         weight_share=weights / (weights.sum() or 1),
@@ -165,7 +175,7 @@ def tensor_split(graph: Graph) -> TensorSplit:
         kernel, pieces = kernels[i], in_pieces.intersection(graph.nodes[i].producers)
         if kernel.kind in _NEEDS_WHOLE_ROWS:
             # An all-gather is half an all-reduce.
-            exchanged += [Affine(*(part // 2 for part in kernels[piece].written_bytes)) for piece in pieces]
+            exchanged += [Affine(*(part // 2 for part in _result_bytes(kernels[piece]))) for piece in pieces]
             in_pieces -= pieces
         elif _multiplies_weights(kernel) and pieces:
             work[i] = 1

@@ -106,7 +106,8 @@ def _fsdp(graph: Graph, workload: Workload, step: StepTime, single_ms: float, li
         left_ms = left_ms + gather_ms[-1] + overhang_ms(shape.backward, beside_ms) + scatter_ms[0]
     exposed_ms = workload.accumulate * link.exposed_ms(total_ms, left_ms).item()
     saved_ms = float(step.node_ms @ shape.optimizer) * (1 - 1 / workload.gpus)
-    return (single_ms - saved_ms) * (1 + link.jitter.item()) + exposed_ms, exposed_ms
+    handling_ms = workload.accumulate * link.handling_ms.item()
+    return (single_ms - saved_ms) * (1 + link.jitter.item()) + handling_ms + exposed_ms, exposed_ms
 
 
 def _tensor(graph: Graph, workload: Workload, step: StepTime, link: Exchange) -> tuple[float, float]:
@@ -173,6 +174,9 @@ def _warnings(head: ScalingHead, device: Device, workload: Workload) -> tuple[st
         warnings.append(
             f"No measurement backs the strategy {strategy}: its time is derived from the graph and the collectives."
         )
+    if strategy == "pipeline" and workload.micro_batches is None:
+        count, size = micro_batches(workload)
+        warnings.append(f"The pipeline runs {count} micro-batches of {size}; another micro_batches may be faster.")
     if 0 < most < gpus:
         scope = f" under {strategy}" if strategy == "dp" else ""
         warnings.append(f"{gpus:,} GPUs is beyond the {most} that were measured{scope}, so this is an extrapolation.")

@@ -1,0 +1,54 @@
+"""Graphs and plain one-GPU step times for the tests of the scaling head."""
+
+import functools
+
+import numpy as np
+import torch
+from torch import nn
+
+from gpucast.gnn.step import StepTime
+from gpucast.graph.capture import capture_module
+from gpucast.hardware.catalogue import find_device
+from gpucast.workload import Workload
+
+A100 = find_device("A100")
+WIDTH, TOKENS, BLOCKS = 1024, 128, 8
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm1, self.norm2 = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)
+        self.qkv, self.project = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.mlp = nn.Sequential(nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH))
+
+    def forward(self, x):
+        heads = self.qkv(self.norm1(x)).unflatten(2, (3, 16, -1)).permute(2, 0, 3, 1, 4)
+        x = x + self.project(nn.functional.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2))
+        return x + self.mlp(self.norm2(x))
+
+
+@functools.cache
+def transformer(mode="train", scalable=True, batch=16):
+    """Eight equal blocks of 12.6 million weights each."""
+    with torch.device("meta"):
+        module, x = nn.Sequential(*(Block() for _ in range(BLOCKS))), torch.empty(batch, TOKENS, WIDTH)
+    return capture_module(module, (x,), {}, Workload(batch=batch, mode=mode), scalable=scalable)
+
+
+def timer(graph):
+    """A roofline at 100 TFLOP/s and 1 TB/s, on a host that is never the limit."""
+
+    @functools.cache
+    def time_step(batch):
+        kernel_ms = [max(k.flops.at(batch) / 1e11, k.written_bytes.at(batch) / 5e8) for k in graph.kernels]
+        node_ms = np.array([kernel_ms[node.kernel] for node in graph.nodes])
+        return StepTime(float(node_ms.sum()), float(node_ms.sum()), 0.01, node_ms)
+
+    return time_step
+
+
+def phase_ms(graph, step, phase):
+    return sum(
+        ms for ms, node in zip(step.node_ms, graph.nodes, strict=True) if graph.kernels[node.kernel].phase == phase
+    )
