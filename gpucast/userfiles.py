@@ -1,5 +1,6 @@
 """Read the files that people type or save from spreadsheets, and write CSV that is safe to open in one."""
 
+import contextlib
 import csv
 import io
 import json
@@ -33,8 +34,6 @@ _NUMBERS = {
 
 def read_text(path: Path | str, most_bytes: int = MAX_TEXT_BYTES) -> str:
     """The file's text, whatever its encoding, with `\\n` for every line end."""
-    import charset_normalizer
-
     try:
         with Path(path).expanduser().open("rb") as file:
             content = file.read(most_bytes + 1)
@@ -42,10 +41,21 @@ def read_text(path: Path | str, most_bytes: int = MAX_TEXT_BYTES) -> str:
         raise GpucastError(f"Cannot read {path}: {error.strerror}.") from error
     if len(content) > most_bytes:
         raise GpucastError(f"{path} is larger than {most_bytes / 2**20:g} MB, the most that such a file may be.")
-    match = charset_normalizer.from_bytes(content).best()
-    if match is None or content.startswith(b"PK\x03\x04"):
+    text = _decode(content)
+    if text is None or content.startswith(b"PK\x03\x04"):
         raise GpucastError(f"{path} is not a text file. Save a spreadsheet as CSV.")
-    return str(match).lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _decode(content: bytes) -> str | None:
+    # The detector takes some short UTF-8 files for Cyrillic. Zero bytes are valid UTF-8, but mean UTF-16.
+    if b"\0" not in content:
+        with contextlib.suppress(UnicodeDecodeError):
+            return content.decode()
+    import charset_normalizer
+
+    match = charset_normalizer.from_bytes(content).best()
+    return None if match is None else str(match)
 
 
 def read_settings(path: Path | str) -> dict[str, Any]:
@@ -185,6 +195,8 @@ def read_table(
     marks: dict[str, str] = {}
     rows = []
     for line, cells in lines:
+        if any("\n" in cell and cell.count(delimiter) >= last_column > 0 for cell in cells):
+            raise GpucastError(f"{path}, line {line}: a quotation mark is left open, and swallows the rows below.")
         if any(cells[last_column + 1 :]):
             raise GpucastError(f"{path}, line {line}: more cells than headings. Quote a cell that holds {delimiter!r}.")
         if names_of(cells[:2]) != header[:2]:  # joined files repeat their header
@@ -195,12 +207,14 @@ def read_table(
 
 
 def _split(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """Each row that is neither blank nor a comment, with its line number."""
+    """Each row that is neither blank nor a comment, with the number of its first line."""
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    line = 1
     for row in reader:
         cells = [cell.replace("\u200b", "").replace("\ufeff", "").strip() for cell in row]
         if any(cells) and not (cells[0].startswith("#") and not any(cells[1:])):
-            yield reader.line_num, cells
+            yield line, cells
+        line = reader.line_num + 1
 
 
 def _find_header(

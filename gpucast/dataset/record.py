@@ -20,6 +20,7 @@ class Protocol:
     loader: bool = False  # the wait for real data
     autograd: bool = False  # inference with autograd left on
     grad_scaler: bool = False
+    resident_gradients: bool = False  # never cleared, so they stay through the forward pass and are added to
     ratios_only: bool = False  # the step carries a large cost of the harness, so only speed-ups mean anything
 
 

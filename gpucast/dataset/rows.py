@@ -1,5 +1,6 @@
 """A measurement as one flat row, the form in which JSON Lines and Parquet files hold it."""
 
+import json
 import math
 from collections.abc import Mapping
 from dataclasses import MISSING, asdict, fields
@@ -47,8 +48,9 @@ def to_row(measurement: Measurement) -> dict[str, Any]:
 
 def from_row(row: Mapping[str, Any], device: Device | None = None) -> Measurement:
     """The measurement that a row holds. A key that is absent or null takes its default; `device` replaces the row's."""
-    given = {key: tuple(value) if type(value) is list else value for key, value in row.items() if value is not None}
+    given = {key: _plain(key, value) for key, value in row.items() if value is not None}
     version = given.get("version", RECORD_VERSION)
+    _check_value("version", version)
     if version != RECORD_VERSION:
         raise GpucastError(
             f"The row has version {version!r}, and this gpucast reads {RECORD_VERSION}. Upgrade gpucast."
@@ -77,6 +79,13 @@ def from_row(row: Mapping[str, Any], device: Device | None = None) -> Measuremen
         **parts,
         **own,
     )
+
+
+def _plain(key: str, value: Any) -> Any:
+    if type(value) is list:
+        return tuple(value)
+    # pandas writes a column of whole numbers as floats once one is missing.
+    return int(value) if type(value) is float and PLAIN_TYPES.get(key) is int and value.is_integer() else value
 
 
 def _device(name: str, figures: dict[str, Any]) -> Device:
@@ -109,5 +118,15 @@ def _check_value(key: str, value: Any) -> None:
         raise GpucastError(f"{key} must be {_TYPE_NAMES[kind]}, not {value!r}.")
     if key in _CHOICES:
         check_choice(key, value, _CHOICES[key])
+    elif key == "config" and not _is_json_object(value):
+        raise GpucastError(f"config must be a JSON object, not {value!r}.")
     elif kind in (int, float) and not (0 < value < math.inf or (value == 0 and key != "latency_ms")):
         raise GpucastError(f"{key} must be a positive number, not {value!r}.")
+
+
+@lru_cache(maxsize=2**10)
+def _is_json_object(text: str) -> bool:
+    try:
+        return isinstance(json.loads(text), dict)
+    except (ValueError, RecursionError):
+        return False

@@ -29,6 +29,7 @@ MOST_GPUS_SEEN_IN_SCALE = 8
 _NEUSIGHT_TEST_GPUS = ("H100-SXM", "L4", "A100-PCIe-80GB")
 _VALIDATION_SHARE = 0.1
 _MOST_OF_A_SOURCE = 0.25
+_RARE_GPU_SHARE = 0.03
 
 Indices = NDArray[np.intp]
 _Key = Callable[[Measurement], str]
@@ -63,12 +64,12 @@ def split_runs(
     """The runs of one of `SPLITS`, less those with nothing to test or train on; or the one run of "packaged".
 
     Rows with equal `graph_ids` have identical graphs. The runs of `cluster` and `scale` all have the same `train`
-    and `validation` as "packaged", so one network serves them all.
+    and `validation`, so one network serves them all.
     """
     check_choice("split", split, (*SPLITS, "packaged"))
     splitter = _Splitter(rows, salt, [row.recipe for row in rows] if graph_ids is None else graph_ids)
     if split == "packaged":
-        return [splitter.by_cluster("packaged", lambda row: False)]
+        return [splitter.packaged()]
     return [run for run in splitter.runs(split) if run.test.size and run.train.size]
 
 
@@ -132,6 +133,21 @@ class _Splitter:
         unseen = {self.rows[index].device.name for index in validation}
         train = self.where(single + operators, lambda row: row.device.name not in unseen)
         return self.run(name, train, validation, multi, test, holds_out)
+
+    def packaged(self) -> Run:
+        """Validation calibrates users' intervals, so it has both unseen families and, among many, unseen GPUs."""
+        counts = Counter(self.rows[index].device.name for index in self.single)
+        unseen = {
+            name
+            for name, count in counts.items()
+            if (name in VALIDATION_GPUS or fold(name, self.salt) == 0) and count < _RARE_GPU_SHARE * len(self.single)
+        }
+        single, operators = (
+            self.where(indices, lambda row: row.device.name not in unseen) for indices in (self.single, self.operators)
+        )
+        train, _ = self.hold_out(single, _family)
+        validation = list(set(self.single) - set(train))
+        return self.run("packaged", train + operators, validation, self.multi, [])
 
     def cluster_fold(self, number: int) -> Run:
         return self.by_cluster(f"fold{number}", lambda row: fold(cluster_key(row), self.salt) == number)

@@ -15,18 +15,19 @@ from gpucast.errors import GpucastError, check_choice
 from gpucast.hardware.catalogue import find_device
 from gpucast.hardware.device import Device
 from gpucast.userfiles import SETTINGS_SUFFIXES, Row, column_name, read_table, read_text
+from gpucast.workload import Precision
 
 SOURCE_NAME = "user"
 
 _TIMM_TIMES = ("infer_step_time", "train_step_time")
-_TIMM_PRECISIONS = PRECISIONS | {"amp_fp16": "amp-fp16", "tf32": "tf32"}
+_TIMM_PRECISIONS: dict[str, Precision] = {**PRECISIONS, "amp_fp16": "amp-fp16", "tf32": "tf32"}
 
 
 def read_measurements(path: Path, gpu: str | None = None) -> list[Measurement]:
     """The file's rows, failed ones too. `gpu` names their device, in place of the one that the file names."""
     text = read_text(path)
     device = None if gpu is None else find_device(gpu)
-    if text.lstrip().startswith("{"):
+    if path.suffix.lower() == ".jsonl" or text.lstrip().startswith(("{", "[\n", "[{")):
         measurements = list(_read_json_lines(path, text, device))
     else:
         measurements = list(_read_csv(path, device))

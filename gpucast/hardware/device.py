@@ -24,6 +24,7 @@ class Device:
     pcie_gen: int
     nvlink_gbps: float  # one direction, all links summed
     nvlink_bridge: bool = False  # that bandwidth needs an optional bridge, and then holds within a pair
+    usable_memory_share: float = 0.99  # what the driver leaves of memory_gb; error correction on GDDR takes 1/16
     aliases: tuple[str, ...] = ()
     source: str = ""
     checked: bool = False
@@ -31,3 +32,8 @@ class Device:
     @property
     def is_cpu(self) -> bool:
         return self.vendor == "CPU"
+
+    @property
+    def usable_memory_bytes(self) -> int:
+        # Memory is marketed in binary gigabytes.
+        return int(self.memory_gb * self.usable_memory_share * 2**30)

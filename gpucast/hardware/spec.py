@@ -30,8 +30,16 @@ _MOST = {
     "tdp_w": 50_000,
     "pcie_gen": 8,
     "nvlink_gbps": 100_000,
+    "usable_memory_share": 1,
 }
-_LEAST = {"boost_mhz": 100, "fp32_tflops": 0.001, "memory_gb": 0.1, "memory_gbps": 0.1, "l2_mb": 0.01, "tdp_w": 1}
+_LEAST = {
+    "boost_mhz": 100,
+    "fp32_tflops": 0.001,
+    "memory_gb": 0.1,
+    "memory_gbps": 0.1,
+    "l2_mb": 0.01,
+    "usable_memory_share": 0.01,
+}
 _CAPABILITIES = {  # the first of each architecture
     "Kepler": "3.7",
     "Maxwell": "5.2",
@@ -54,7 +62,7 @@ def read_spec(path: Path) -> Device:
     version = spec.pop("version", SPEC_VERSION)
     if version != SPEC_VERSION:
         raise GpucastError(f"{path} has version {version!r}, and this gpucast reads {SPEC_VERSION}. Upgrade gpucast.")
-    return device_from_spec({"name": path.stem} | spec, str(path))
+    return device_from_spec(spec | {"name": path.stem if spec.get("name") is None else spec["name"]}, str(path))
 
 
 def device_from_spec(spec: Mapping[str, Any], where: str) -> Device:
@@ -73,7 +81,8 @@ def device_from_spec(spec: Mapping[str, Any], where: str) -> Device:
     if vendor == "NVIDIA" and capability and not re.fullmatch(r"\d+\.\d", capability):
         raise GpucastError(f'{where}: compute_capability must read like "8.9", not {capability!r}.')
     defaults = _cpu_defaults(given) if vendor == "CPU" else _gpu_defaults(given, vendor)
-    return Device(**{"nvlink_gbps": 0.0, "pcie_gen": 4} | defaults | given | {"vendor": vendor})
+    figures: dict[str, Any] = {"nvlink_gbps": 0.0, "pcie_gen": 4, **defaults, **given, "vendor": vendor}
+    return Device(**figures)
 
 
 def _checked(key: str, value: Any, where: str) -> Any:

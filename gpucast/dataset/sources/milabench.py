@@ -112,6 +112,7 @@ def _measurement(gpu: str, key: str, seen: dict[str, Any]) -> Measurement | Left
             upload="pinned" if loads else "none",
             loader=loads,
             grad_scaler=workload.precision == "amp-fp16",
+            resident_gradients=recipe.model.startswith("transformers:"),
         ),
         table=key,
         latency_ms=1000 * seen["batch_size"] / seen["perf"] if has_time else None,

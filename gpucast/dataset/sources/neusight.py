@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from gpucast.dataset.fetch import PinnedFile
@@ -72,7 +73,8 @@ def read(files: list[PinnedFile]) -> Iterator[Measurement | LeftOut]:
                 **_OPTIONS[option],
             ),
             device=device,
-            protocol=protocol(device),
+            # The four-GPU labels come from another script, of which this is not known.
+            protocol=replace(protocol(device), resident_gradients=training and not option),
             table=table,
             latency_ms=label["e2e_latency"],
             forward_ms=label["fw_latency"] or None,

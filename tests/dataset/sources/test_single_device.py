@@ -1,0 +1,119 @@
+"""Each importer against a few values of its files."""
+
+import json
+from functools import cache
+
+import pytest
+
+from gpucast.dataset.operators import load_operators
+from gpucast.dataset.public import list_sources, load_source
+from gpucast.dataset.published import load_published
+from gpucast.dataset.rows import to_row
+from gpucast.metrics import mape
+
+pytestmark = pytest.mark.usefixtures("mirror")
+
+
+@cache
+def imported(source):
+    return load_source(list_sources()[source])
+
+
+def find(source, model, gpu, **wanted):
+    rows = [row for row in imported(source).measurements if row.recipe.model == model and row.device.name == gpu]
+    return [row for row in map(to_row, rows) if wanted.items() <= row.items()]
+
+
+@pytest.mark.parametrize(
+    ("source", "kept", "left_out"),
+    [
+        ("timm", 23_890, 43),
+        ("jimzeyuyang", 2_870, 0),
+        ("kentaroy47", 985, 0),
+        ("developer0hye", 309, 1),
+        ("gpu-benchmark", 4_390, 64),
+        ("milabench", 890, 733),
+        ("neusight", 146, 3),
+    ],
+)
+def test_every_row_is_kept_or_counted(source, kept, left_out):
+    result = imported(source)
+    assert (len(result.measurements), sum(result.left_out.values())) == (kept, left_out)
+    assert all(row.architecture and row.family and row.protocol.torch_version for row in result.measurements)
+
+
+RESNET, VIT, TV_RESNET, TV_VGG = (
+    "timm:resnet50",
+    "timm:vit_base_patch16_224",
+    "torchvision:resnet50",
+    "torchvision:vgg16",
+)
+
+
+@pytest.mark.parametrize(
+    ("source", "model", "gpu", "setting", "latency_ms"),
+    [
+        ("timm", RESNET, "RTX-5090", {"batch": 1024, "size": 224, "precision": "amp-fp16", "compile": False}, 161.077),
+        ("timm", VIT, "RTX-4090", {"batch": 1024, "torch_version": "2.9.1", "attention": "fused"}, 342.132),
+        ("timm", RESNET, "RTX-3090", {"batch": 512, "mode": "train", "optimizer": "sgd"}, 618.983),
+        ("timm", RESNET, "Core-i9-10940X", {"batch": 1, "precision": "fp32", "compile": True}, 14.865),
+        ("jimzeyuyang", RESNET, "A100-PCIe-40GB", {"batch": 288, "max_batch": 466, "autograd": True}, 101.431),
+        ("jimzeyuyang", RESNET, "H100-PCIe", {"batch": 768, "max_batch": 948}, 202.241),
+        ("jimzeyuyang", VIT, "H100-PCIe", {"batch": 128, "max_batch": 686, "precision": "fp32"}, 170.530),
+        ("kentaroy47", RESNET, "RTX-A6000", {"batch": 4, "size": 224, "upload": "pageable"}, 5.971),
+        ("kentaroy47", VIT, "RTX-A6000", {"attention": "explicit", "precision": "tf32"}, 7.183),
+        ("developer0hye", RESNET, "RTX-3070", {"batch": 1, "size": 608, "parameters": 25_560_000}, 12.8),
+        ("gpu-benchmark", TV_RESNET, "T4", {"mode": "train", "precision": "fp16", "optimizer": "none"}, 61.921),
+        ("gpu-benchmark", TV_RESNET, "A100-SXM4-40GB", {"mode": "train", "precision": "fp32"}, 23.327),
+        ("gpu-benchmark", TV_RESNET, "A100-PCIe-40GB", {"mode": "infer", "precision": "tf32"}, 10.618),
+        ("gpu-benchmark", TV_VGG, "V100S-PCIe-32GB", {"mode": "train", "precision": "fp16"}, 28.201),
+        ("gpu-benchmark", TV_VGG, "RTX-4060-Ti", {"mode": "train", "precision": "fp32"}, 100.101),
+        ("gpu-benchmark", TV_RESNET, "RTX-3090", {"batch": 12, "gpus": 4, "strategy": "dp"}, 107.841),
+        ("milabench", "transformers:bert", "H100-SXM", {"batch": 16, "peak_device_bytes": 9895 * 2**20}, 44.485),
+        ("milabench", "torchvision:convnext_large", "L40S", {"batch": 64, "precision": "amp-fp16"}, 216.523),
+        ("milabench", TV_RESNET, "H200", {"batch": 256, "size": 244, "peak_device_bytes": None}, 52.585),
+        ("neusight", "transformers:gpt2", "H100-SXM", {"batch": 4, "mode": "infer", "seq_len": 1024}, 215.032),
+        ("neusight", "transformers:gpt2", "A100-SXM4-40GB", {"batch": 1, "gpus": 4, "strategy": "ddp"}, 452.300),
+    ],
+)
+def test_spot_values(source, model, gpu, setting, latency_ms):
+    assert pytest.approx(latency_ms, abs=0.001) in [row["latency_ms"] for row in find(source, model, gpu, **setting)]
+
+
+def test_only_the_newest_timm_files_are_reparameterized():
+    rows = find("timm", "timm:repvgg_a2", "RTX-4090")
+    assert {(row["reparameterize"], row["parameters"]) for row in rows} == {(True, 25_500_000), (False, 28_210_000)}
+
+
+def test_milabench_gives_no_loader_bound_time_and_no_clipped_memory():
+    assert {row["latency_ms"] for row in find("milabench", "torchvision:resnet50", "H100-SXM", size=224)} == {None}
+    assert find("milabench", "transformers:bert", "H200", batch=232)[0]["peak_device_bytes"] is None
+
+
+def test_published_predictions_join_their_labels():
+    plain = [
+        row
+        for row in imported("neusight").measurements
+        if row.device.name in ("H100-SXM", "L4", "A100-PCIe-80GB")
+        and row.workload.gpus == 1
+        and not row.workload.compile
+    ]
+    errors = {
+        method: round(mape([predicted[row.table] for row in plain], [row.latency_ms for row in plain]), 1)
+        for method, predicted in load_published().items()
+    }
+    assert (len(plain), errors) == (42, {"neusight": 8.1, "habitat": 724.3, "li-et-al": 94.0, "roofline": 36.0})
+
+
+def test_operators_put_the_contracted_dimension_in_k():
+    rows = [row for row in load_operators(2000) if row.table == "test/linear" and row.device.name == "H100-SXM"]
+    (row,) = (row for row in rows if json.loads(row.recipe.config) == {"m": 32768, "k": 4096, "n": 1024})
+    assert row.latency_ms == pytest.approx(5.37236277)
+
+
+def test_the_operator_sample_is_seeded_and_covers_every_table():
+    sample = load_operators(1, seed=1)
+    strata = [(row.device.name, row.table) for row in sample]
+    assert len(strata) == len(set(strata))
+    assert {("MI210", "test/bmm"), ("T4", "train/conv"), ("P4", "train/softmax")} <= set(strata)
+    assert sample == load_operators(1, seed=1) != load_operators(1, seed=2)

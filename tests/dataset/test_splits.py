@@ -1,0 +1,141 @@
+import hashlib
+import itertools
+from dataclasses import replace
+
+import pytest
+
+from gpucast.dataset.rows import from_row
+from gpucast.dataset.splits import SPLITS, cluster_key, fold, split_runs
+from gpucast.dataset.subsets import averaged_subsets, subsets
+
+GPUS = ["RTX-5090", "H100-SXM", "GH200", "RTX-A6000", "A40", "T4", "L4", "A100-SXM4-80GB", "RTX-3090", "L40S"]
+LEFT_OUT = {
+    "rtx5090": {"RTX-5090"},
+    "hopper": {"H100-SXM", "GH200"},
+    "a6000": {"RTX-A6000", "A40"},
+    "t4": {"T4"},
+    "neusight": {"H100-SXM", "GH200", "L4", "A100-SXM4-80GB"},
+}
+
+
+def row(name, family, gpu, source="timm", **more):
+    """A row whose time is a placeholder: splits never look at it."""
+    keys = {"model": name, "architecture": name, "family": family, "gpu": gpu, "source": source, "latency_ms": 1.0}
+    return from_row(keys | more)
+
+
+ROWS = [
+    *(row(f"net{n}", f"family{n // 2}", gpu) for n in range(80) for gpu in GPUS),
+    *(row(f"net{n}", f"family{n // 2}", gpu, "lambda", gpus=g) for n in (0, 9) for gpu in GPUS for g in (2, 8, 16)),
+    *(row("op:bmm", "op", gpu, "neusight", table=f"{side}/bmm") for gpu in GPUS for side in ("train", "test")),
+    *(row("gpt2", "gpt2", gpu, "neusight", compile=fused) for gpu in ("L4", "T4") for fused in (False, True)),
+    row("gpt2", "gpt2", "A100", "neusight", gpus=4),
+    row("net0", "family0", "T4", status="oom", latency_ms=None),
+    row("net0", "family0", "T4", "sia", ratios_only=True),
+]
+# Each of the first twenty models has the graph of a model in another family.
+GRAPH_IDS = [f"net{int(name[3:]) % 60}" if (name := each.architecture).startswith("net") else name for each in ROWS]
+
+
+def seen(run):
+    return [*run.train, *run.validation, *run.head_train, *run.head_validation]
+
+
+def values(indices, key):
+    return {key(ROWS[index]) for index in indices}
+
+
+def test_fold():
+    assert fold("resnet", "x") == int(hashlib.sha256(b"xresnet").hexdigest(), 16) % 5
+    assert [fold(family) for family in ("resnet", "byobnet", "vision_transformer")] == [0, 1, 2]
+
+
+@pytest.mark.parametrize("split", [*SPLITS, "packaged"])
+def test_the_parts_are_apart_and_hold_the_right_rows(split):
+    runs = split_runs(split, ROWS, graph_ids=GRAPH_IDS)
+    assert runs
+    for run in runs:
+        used = [*seen(run), *run.test]
+        assert len(used) == len(set(used))
+        assert values(used, lambda row: row.latency_ms is None or row.protocol.ratios_only) == {False}
+        assert values([*run.train, *run.validation], lambda row: row.workload.gpus) == {1}
+        assert True not in values([*run.validation, *run.test], lambda row: row.is_operator)
+        assert "neusight" not in values([*run.head_train, *run.head_validation], lambda row: row.source)
+        assert 0 < len(run.validation) < 0.2 * len(run.train)
+        assert not values(run.head_train, cluster_key) & values(run.head_validation, cluster_key)
+
+
+@pytest.mark.parametrize("salt", ["", "a", "b"])
+@pytest.mark.parametrize(("split", "key"), [("model", "architecture"), ("family", "family")])
+def test_no_test_model_or_graph_reaches_training(split, key, salt):
+    for run in split_runs(split, ROWS, salt, GRAPH_IDS):
+        for held, rest in ((run.test, seen(run)), (run.validation, run.train)):
+            assert not values(held, lambda row: getattr(row, key)) & values(rest, lambda row: getattr(row, key))
+            assert not {GRAPH_IDS[index] for index in held} & {GRAPH_IDS[index] for index in rest}
+        assert values(run.test, lambda row: f"fold{fold(getattr(row, key), salt)}") == {run.name}
+        assert ("test/bmm" in values(run.train, lambda row: row.table)) == (split == "model")
+
+
+@pytest.mark.parametrize(("split", "rows"), [("family", 804), ("cluster", 61)])
+def test_the_folds_test_every_row_once(split, rows):
+    tested = list(itertools.chain(*(run.test for run in split_runs(split, ROWS, graph_ids=GRAPH_IDS))))
+    assert len(tested) == len(set(tested)) == rows
+
+
+def test_no_test_gpu_reaches_training():
+    runs = split_runs("gpu", ROWS) + split_runs("neusight", ROWS)
+    assert [run.name for run in runs] == list(LEFT_OUT)
+    for run in runs:
+        assert not values(seen(run), lambda row: row.device.name) & LEFT_OUT[run.name]
+        assert {each.device.name for each in ROWS if run.holds_out(each.device)} == LEFT_OUT[run.name]
+        assert not values(run.train, lambda row: row.device.name) & values(run.validation, lambda row: row.device.name)
+    assert all(values(run.test, lambda row: row.device.name) == LEFT_OUT[run.name] for run in runs[:-1])
+
+
+def test_neusight_is_trained_on_as_its_authors_did():
+    (run,) = split_runs("neusight", ROWS)
+    assert {ROWS[index].table for index in seen(run) if ROWS[index].source == "neusight"} == {"train/bmm"}
+    assert [subsets("neusight", run, ROWS[index]) for index in run.test] == [["neusight", "no-switch"], ["four-gpu"]]
+
+
+def test_no_test_cluster_or_scale_reaches_the_head():
+    scale = split_runs("scale", ROWS)
+    for run in split_runs("cluster", ROWS):
+        assert not values(run.test, cluster_key) & values([*run.head_train, *run.head_validation], cluster_key)
+        assert list(run.train) == list(scale[0].train)
+    (run,) = scale
+    assert values(seen(run), lambda row: row.workload.gpus) == {1, 2, 8}
+    assert values(run.test, lambda row: row.workload.gpus) == {16}
+
+
+def test_cluster_keys_use_the_catalogue_names():
+    one_node = row("net", "net", "h100", "Lambda", gpus=8)
+    assert cluster_key(one_node) == "lambda/h100-sxm/nvlink/none"
+    two_nodes = replace(one_node, workload=replace(one_node.workload, gpus=16))
+    assert cluster_key(two_nodes) == "lambda/h100-sxm/nvlink/infiniband-100g"
+
+
+def test_the_packaged_run_validates_on_unseen_families_and_rare_gpus():
+    rows = [*ROWS, row("net0", "family0", "Titan-RTX"), row("op:bmm", "op", "Titan-RTX")]
+    (run,) = split_runs("packaged", rows)
+    gpus, families = {rows[i].device.name for i in run.train}, {rows[i].family for i in run.train}
+    assert gpus == set(GPUS)
+    kinds = {(rows[i].device.name in gpus, rows[i].family in families) for i in run.validation}
+    assert kinds == {(True, False), (False, True)}
+
+
+def test_a_few_rows_on_one_device():
+    rows = [row(f"net{n}", f"family{n}", "T4") for n in range(4)]
+    (run,) = split_runs("packaged", rows)
+    assert (len(run.train), len(run.validation), len(run.test)) == (3, 1, 0)
+    assert split_runs("gpu", rows) == split_runs("scale", rows) == []
+
+
+def test_subsets():
+    rtx5090, fold1 = split_runs("gpu", ROWS)[0], split_runs("family", ROWS)[1]
+    assert subsets("gpu", rtx5090, ROWS[0], roofline_ms=9.9) == ["timm", "timm-gpu-infer", "rtx5090"]
+    assert subsets("gpu", rtx5090, ROWS[0], roofline_ms=10)[-1] == "rtx5090-device-bound"
+    assert subsets("family", fold1, row("net", "net", "i9-10940X")) == ["timm", "timm-fold1"]
+    assert subsets("cluster", fold1, row("net", "net", "T4", "sia", gpus=2)) == ["sia", "sia-speedup"]
+    means = averaged_subsets("gpu", ["timm", "sia", "timm"])
+    assert (means["all"], means["groups"]) == (["sia", "timm"], ["rtx5090", "hopper", "a6000", "t4"])

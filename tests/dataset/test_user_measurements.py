@@ -1,0 +1,127 @@
+import json
+
+import pytest
+
+from gpucast import GpucastError
+from gpucast.dataset.load import load_measurements
+from gpucast.dataset.user_measurements import read_measurements
+
+CLEAN = (
+    "model,gpu,batch,mode,precision,latency_ms\nresnet50,L4,1024,train,amp-fp16,1250.5\nvgg16,L4,8,infer,fp32,12.25\n"
+)
+LINE = json.dumps({"model": "resnet50", "gpu": "L4", "batch": 8, "latency_ms": 5.5, "repeats": 30}) + "\n"
+TIMM = (
+    "model,infer_samples_per_sec,infer_step_time,infer_batch_size,infer_img_size,"
+    "train_samples_per_sec,train_step_time,train_batch_size,train_img_size,param_count\n"
+    "resnet50,2560.0,100.0,256,224,512.0,250.0,128,224,25.56\n"
+    "vgg16,1280.0,200.0,256,224,,,,,138.36\n"
+)
+TIMM_NAME = "benchmark-both-amp-nhwc-pt2100-cu128-rtx4090-dynamo.csv"
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read_content(content, name="runs.csv", gpu=None):
+        (tmp_path / name).write_text(content, encoding="utf-8")
+        return read_measurements(tmp_path / name, gpu)
+
+    return read_content
+
+
+def test_a_clean_table(tmp_path):
+    (tmp_path / "runs.csv").write_text(CLEAN)
+    first, second = load_measurements([str(tmp_path / "runs.csv")] * 2)
+    assert (first.workload.batch, first.workload.mode, first.workload.precision) == (1024, "train", "amp-fp16")
+    assert (first.latency_ms, first.device.name, first.source, second.family) == (1250.5, "L4", "user", "vgg")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "\ufeffMy runs;;\n\nModel;GPU;Batch size;Mode;dtype;Latency (ms);Notes\n"
+        "ResNet50;nvidia l4;1.024;Training;AMP;1.250,5;warm\n;;;;;;\nVGG16;L4;8;Inference;Float32;12,25;\n",
+        CLEAN.replace("latency_ms", "Time [s]").replace("1250.5", "1.2505").replace("12.25", "0.01225"),
+        CLEAN.replace("latency_ms", "time (µs)").replace("1250.5", "1250500").replace("12.25", "12250"),
+        CLEAN.replace("latency_ms", "latency").replace("1250.5", "1.2505 s").replace("12.25", "12.25ms"),
+        CLEAN.replace("latency_ms", "latency,unit").replace("1250.5", "1.2505,sec").replace("12.25", "12.25,ms"),
+        CLEAN.replace("latency_ms", "img/s").replace("1250.5", f"{1024 / 1.2505}").replace("12.25", f"{8 / 0.01225}"),
+    ],
+)
+def test_a_table_as_people_save_it(read, content):
+    for saved, clean in zip(read(content), read(CLEAN), strict=True):
+        assert (saved.recipe, saved.workload, saved.device) == (clean.recipe, clean.workload, clean.device)
+        assert saved.latency_ms == pytest.approx(clean.latency_ms)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("latency_ms", "latency", "line 2: latency has no unit"),
+        ("12.25", "0.01225", "line 3: vgg16 cannot run .* latency_s"),
+        ("12.25", "12.25 s", "line 3: .* both ms and s"),
+        ("12.25", "12.25 min", "line 3: The unit"),
+        ("12.25", "", "line 3: The row has no time"),
+        ("12.25", "-1", "line 3: latency_ms must be a positive number"),
+        ("12.25", "OOM", "line 3: latency_ms must be a number"),
+        (",8,", ",,", "line 3: The row has no batch"),
+        (",8,", ",0,", "line 3: batch must be"),
+        ("vgg16,L4", "vgg16,", "line 3: The row names no GPU"),
+        ("vgg16,L4", "vgg16,L5", "line 3: Unknown GPU"),
+        ("fp32", "int8", "line 3: Unknown precision"),
+        ("precision", "precison", "Did you mean precision"),
+        (CLEAN.partition("\n")[2], "", "holds no measurements"),
+    ],
+)
+def test_a_bad_table_names_its_row_and_cause(read, old, new, message):
+    with pytest.raises(GpucastError, match=message):
+        read(CLEAN.replace(old, new))
+
+
+def test_a_rate_beside_the_time_exposes_seconds(read):
+    with pytest.raises(GpucastError, match="but the row says 50"):
+        read("model,gpu,batch,latency_ms,samples_per_s\nvgg16,T4,100,2.0,50\n")
+
+
+def test_the_gpu_can_be_given_apart(read):
+    assert read("model,batch,ms\nvgg16,1,5\n", gpu="t4")[0].device.name == "T4"
+    assert read(LINE, "runs.jsonl", gpu="t4")[0].device.name == "T4"
+    with pytest.raises(GpucastError, match="several GPUs"):
+        read(CLEAN.replace("vgg16,L4", "vgg16,H100"), gpu="t4")
+
+
+def test_a_spec_file_is_found_beside_the_table(read, tmp_path):
+    (tmp_path / "mine.toml").write_text("fp32_tflops = 10\nfp16_tflops = 40\nmemory_gb = 8\nmemory_gbps = 300\n")
+    assert read(CLEAN.replace("L4", "mine.toml"))[0].device.memory_gb == 8
+
+
+def test_only_the_last_line_of_a_crawl_may_be_cut_off(read):
+    failed = '{"model": "vgg16", "gpu": "L4", "status": "oom", "error": "out of memory"}\n'
+    assert [row.latency_ms for row in read(LINE + "\n" + failed + LINE[:30], "runs.jsonl")] == [5.5, None]
+    with pytest.raises(GpucastError, match="line 2: The line is not valid JSON"):
+        read(LINE + LINE[:30] + "\n" + LINE, "runs.jsonl")
+
+
+def test_timm_output_under_its_usual_name(read):
+    rows = read(TIMM, TIMM_NAME)
+    assert [(row.workload.mode, row.workload.batch, row.latency_ms) for row in rows if row.status == "ok"] == [
+        ("infer", 256, 100),
+        ("train", 128, 250),
+        ("infer", 256, 200),
+    ]
+    first = rows[0]
+    assert (first.device.name, first.protocol.torch_version, first.parameters) == ("RTX-4090", "2.10.0", 25_560_000)
+    assert (first.workload.precision, first.workload.channels_last, first.workload.compile) == ("amp-fp16", True, True)
+    assert read(TIMM.replace(",", ";").replace(".", ","), TIMM_NAME) == rows
+
+
+def test_timm_output_under_another_name(read):
+    with pytest.raises(GpucastError, match="Add precision and gpu columns"):
+        read(TIMM)
+    with_precision = TIMM.replace("\n", ",float32\n").replace("param_count,float32", "param_count,precision")
+    first = read(with_precision, gpu="A100")[0]
+    assert (first.device.name, first.workload.precision) == ("A100-SXM4-40GB", "tf32")
+
+
+def test_timm_output_in_seconds_is_refused(read):
+    with pytest.raises(GpucastError, match=r"line 2: 0\.1 ms is"):
+        read(TIMM.replace(",100.0,", ",0.1,"), TIMM_NAME)
