@@ -34,7 +34,7 @@ _PARAMETER_TOLERANCE = 0.01
 # Sources give parameter counts in millions, to two decimals.
 _PARAMETER_ROUNDING = 5_000
 _MODELS_WORTH_A_POOL = 40
-_LIBRARY_PREFIXES = ("timm:", "torchvision:", "transformers:")
+_LIBRARY_PREFIXES = ("timm:", "torchvision:", "transformers:", "gpucast.graph.zoo:")
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,7 @@ def _build(requests: list[Request]) -> dict[Request, EncodedGraph | str]:
     built: dict[Request, EncodedGraph | str] = {}
     for request in sorted(requests, key=repr):
         try:
-            built[request] = shelf.get(request) or shelf.put(request, build_graph(*request))
+            built[request] = shelf.get(request) or shelf.put(request, build_graph(*request, scalable=True))
         except GpucastError as error:
             built[request] = str(error).partition("\n")[0]
     return built
@@ -135,16 +135,18 @@ class _Shelf:
         self.loaded: dict[str, EncodedGraph | None] = {}
 
     def get(self, request: Request) -> EncodedGraph | None:
-        if not request[0].model.startswith(_LIBRARY_PREFIXES):
-            return None
-        key = graph_key(*request)
-        return self._read(key) or self._read(f"{key}-{request[1].batch}")
+        try:
+            key = graph_key(*request)
+        except GpucastError:
+            return None  # building it will say why
+        on_disk = request[0].model.startswith(_LIBRARY_PREFIXES)
+        find = self._read if on_disk else self.loaded.get
+        return find(key) or find(f"{key}-{request[1].batch}")
 
     def put(self, request: Request, graph: Graph) -> EncodedGraph:
-        encoded = encode(graph)
+        name = graph_key(*request) + (f"-{graph.only_batch}" if graph.only_batch else "")
+        encoded = self.loaded[name] = encode(graph)
         if request[0].model.startswith(_LIBRARY_PREFIXES):
-            name = graph_key(*request) + (f"-{graph.only_batch}" if graph.only_batch else "")
-            self.loaded[name] = encoded
             arrays = {part.name: getattr(encoded, part.name) for part in fields(EncodedGraph)}
             # A cache that cannot be written only costs time.
             with contextlib.suppress(GpucastError):

@@ -1,12 +1,12 @@
 """The network: message passing over the graph, then a head that prices each node on a device."""
 
 import math
+import warnings
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch_geometric.nn import SimpleConv
 
 from gpucast.gnn.batch import Batch
 from gpucast.gnn.config import Config
@@ -14,6 +14,10 @@ from gpucast.gnn.kernel_features import KERNEL_FEATURES
 from gpucast.gnn.roofs import LOAD_FEATURES
 from gpucast.gnn.setting_features import SOFTWARE_FEATURES, SPEC_FEATURES
 from gpucast.gnn.vocabulary import Vocabulary
+
+# Importing it calls the deprecated torch.jit.script, which is nothing that our users can act on.
+with warnings.catch_warnings(action="ignore", category=FutureWarning):
+    from torch_geometric.nn import SimpleConv
 
 # A hardware embedding starts with log factors on these roofs. The rest of it conditions the head.
 SCALES = ("all", "compute", "tensor_cores", "issue", "memory", "launch")

@@ -36,7 +36,7 @@ def allocated_bytes(rows: Sequence[Measurement]) -> np.ndarray:
         key = graph_key(row.recipe, row.workload), row.protocol.resident_gradients
         found = lifetimes.get(key)
         if found is None:
-            graph = build_graph(row.recipe, row.workload)
+            graph = build_graph(row.recipe, row.workload, scalable=True)
             found = Lifetimes(graph, resident_gradients=row.protocol.resident_gradients)
             if graph.only_batch is None:
                 lifetimes[key] = found
