@@ -19,6 +19,7 @@ from gpucast.profiling.target import Inventory, Target
 from gpucast.profiling.worker import START_TIMEOUT_S
 
 MOST_LOSSES = 3  # of a case or of a slot, before it is given up
+LATE_SLOT_S = 60  # once the others are done: a late slot may still bring another kind of device
 
 
 class _NodeBench(Bench):
@@ -42,6 +43,7 @@ class _Slot:
     queue: deque[Case] = field(default_factory=deque)
     case: Case | None = None
     losses: int = 0
+    started_s: float = 0.0
 
 
 def crawl_on_ray(crawl: Crawl, address: str) -> None:
@@ -88,24 +90,19 @@ class _Round:
         try:
             for slot in self._slots:
                 self._start(slot)
-            last_answer = time.monotonic()
-            while self._calls:
+            while not self._is_stalled():
                 ready, _ = self._ray.wait(list(self._calls), timeout=1)
                 for call in ready:
                     self._take_answer(call, self._calls.pop(call))
-                    last_answer = time.monotonic()
                 self._hand_out()
-                # A slot that another job holds never starts.
-                if not any(slot.case for slot in self._slots) and (
-                    self._is_finished() or time.monotonic() - last_answer > START_TIMEOUT_S
-                ):
-                    break
         finally:
             for slot in self._slots:
                 if slot.actor:
                     self._ray.kill(slot.actor)
         if not self._crawl.tally.total:
             raise GpucastError("No worker started in the cluster. Its nodes need gpucast, and a device that is free.")
+        if absent := len(self._slots) - len(self._idle):
+            self._crawl.tally.warnings.append(f"{absent} of {len(self._slots)} workers were lost or never started.")
 
     def _divide_cluster(self) -> list[_Slot]:
         slots = []
@@ -129,6 +126,7 @@ class _Round:
         # Every round has the threads of the largest, so that all rows describe the same device.
         most_ranks = max(case.workload.gpus for case in self._crawl.plan.cases)
         slot.actor, slot.found = bench.remote(self._target, Path.cwd(), slot.cpus, most_ranks), None
+        slot.started_s = time.monotonic()
         self._calls[slot.actor.take_inventory.remote(self._gpus)] = slot
 
     def _take_answer(self, call: Any, slot: _Slot) -> None:
@@ -174,13 +172,7 @@ class _Round:
     def _next_case(self, slot: _Slot) -> Case | None:
         return next((case for case in slot.queue if case.workload.gpus == self._gpus), None)
 
-    def _is_finished(self) -> bool:
-        """Whether nothing is left that the slots still to start could do, as far as their nodes' resources tell."""
-        shapes = {node["NodeID"]: _shape(node) for node in self._ray.nodes()}
-        known = {shapes.get(slot.node) for slot in self._idle}
-        return all(shapes.get(slot.node) in known for slot in self._calls.values())
-
-
-def _shape(node: dict[str, Any]) -> tuple[object, ...]:
-    resources = node["Resources"]
-    return resources.get("CPU"), *sorted(name for name in resources if name.startswith("accelerator_type:"))
+    def _is_stalled(self) -> bool:
+        """Whether the round only waits for slots that do not start, as one that another job holds never does."""
+        patience_s = LATE_SLOT_S if self._idle else START_TIMEOUT_S
+        return all(not slot.case and time.monotonic() - slot.started_s > patience_s for slot in self._calls.values())

@@ -10,7 +10,7 @@ from gpucast.dataset.families import split_keys
 from gpucast.dataset.record import Measurement, Protocol
 from gpucast.dataset.rows import to_row
 from gpucast.errors import GpucastError
-from gpucast.hardware.catalogue import find_device
+from gpucast.hardware.catalogue import find_device, known_device
 from gpucast.hardware.device import Device
 from gpucast.hardware.links import find_link, find_network
 from gpucast.profiling import processor
@@ -71,6 +71,7 @@ class Crawl:
         if found.name not in self._waiting:
             if found.target.kind == "cpu" and any(case.processes < case.workload.gpus for case in self.plan.cases):
                 raise GpucastError("The strategy dp needs GPUs. On the CPU, use ddp or fsdp.")
+            self._check_label(found)
             earlier = self._journal.measurements
             # A resumed crawl keeps the figures that it began with.
             resumed = (one.device for one in earlier if one.device.name == found.name)
@@ -86,6 +87,13 @@ class Crawl:
             self.tally.total += len(self.plan.cases)
             self.tally.resumed += len(self.plan.cases) - len(queue)
         return self._waiting[found.name]
+
+    def _check_label(self, found: Inventory) -> None:
+        if self._spec and self._devices:
+            kinds = " and ".join([*self._devices, found.name])
+            raise GpucastError(f"{self.plan.gpu} cannot describe both {kinds}. Leave out --gpu.")
+        if self._spec and self._spec.name != found.name and self._spec != known_device(found.name):
+            self.tally.warnings.append(f"The rows say {self._spec.name}, as asked. The machine reports {found.name}.")
 
     def record(self, found: Inventory, case: Case, outcome: Outcome) -> None:
         architecture, family = split_keys(case.recipe)

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -75,14 +75,19 @@ def _is_torn(line: bytes) -> bool:
 @contextmanager
 def open_journal(path: Path) -> Iterator[Journal]:
     """The journal at `path`, locked until the block or the process ends."""
-    real = path.expanduser().resolve()
-    with ExitStack() as stack:
+    path = path.expanduser()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = path.open("a+b")
+    except OSError as error:
+        raise GpucastError(f"Cannot write {path}: {error.strerror}.") from error
+    with file:
+        if not path.is_file():
+            raise GpucastError(f"{path} is no ordinary file, so a crawl could not resume from it.")
         try:
-            real.parent.mkdir(parents=True, exist_ok=True)
-            file = stack.enter_context(real.open("a+b"))
-            stack.enter_context(filelock.FileLock(real.with_name(f".{real.name}.lock"), blocking=False))
-        except filelock.Timeout:
-            raise GpucastError(f"Another crawl is writing {path}. Wait for it, or give another --out.") from None
+            locked = filelock.lock_descriptor(file.fileno(), blocking=False)
         except OSError as error:
-            raise GpucastError(f"Cannot write {path}: {error.strerror}.") from error
+            raise GpucastError(f"Cannot lock {path}: {error.strerror}. Give an --out on a local disk.") from error
+        if not locked:
+            raise GpucastError(f"Another crawl is writing {path}. Wait for it, or give another --out.")
         yield Journal(file, path)

@@ -2,7 +2,7 @@
 
 import gc
 import os
-import sys
+from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from gpucast.graph.capture import inputs_batch
+from gpucast.graph.example import inputs_batch
 from gpucast.graph.models import load_example
 from gpucast.graph.names import split_name
 from gpucast.graph.recipe import Recipe
@@ -24,9 +24,8 @@ from gpucast.profiling.timer import Clock, Step, clock_for, time_step
 def prepare(case: Case, target: Target, meeting: Path) -> None:
     """Clear away the last case, import what this one needs, and join the other ranks through the file `meeting`."""
     device = _devices(case, target)[0]
-    _import_for(split_name(case.recipe.model)[0], case.workload.mode == "train")
-    if "torch._dynamo" in sys.modules:
-        torch.compiler.reset()  # compiled graphs hold on to their model, and count against a limit on recompiling
+    _import_for(split_name(case.recipe.model)[0])
+    torch.compiler.reset()  # compiled graphs hold on to their model, and count against a limit on recompiling
     gc.collect()
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -58,7 +57,8 @@ def measure(case: Case, target: Target, max_seconds: float) -> Outcome:
     if target.kind == "cuda":
         peak_allocated_bytes, peak_device_bytes = cuda_peak_bytes(devices[0])
     elif not case.workload.compile and case.workload.gpus == 1:  # the counter sees only what is dispatched, on one rank
-        peak_allocated_bytes = cpu_peak_bytes(lambda: step(lambda _: None), step.lasting_tensors())
+        with suppress(NotImplementedError, RuntimeError):  # an operator that refuses to be watched keeps its time
+            peak_allocated_bytes = cpu_peak_bytes(lambda: step(lambda _: None), step.lasting_tensors())
 
     all_reduce_ms = all_reduce_bytes = None
     if case.processes > 1 and case.workload.mode == "train":
@@ -100,11 +100,10 @@ class _SlowestRank:
 
 
 @cache
-def _import_for(library: str, training: bool) -> None:
+def _import_for(library: str) -> None:
     if library != "factory":
         import_module("gpucast.graph.huggingface" if library in ("hf", "transformers") else "gpucast.graph.vision")
-    if training:
-        import_module("torch._dynamo")  # as the first optimizer would
+    import_module("torch._dynamo")  # as the first optimizer or the memory counter would
     if not gc.get_freeze_count():
         gc.freeze()  # or collecting after each case would walk through all the libraries again
 

@@ -28,7 +28,8 @@ _IMPORT_SECONDS = 30
 # Each of these takes one value or several, and every combination is a case.
 _COUNTS = ("size", "seq_len", "batch", "global_batch", "gpus", "gpus_per_node", "accumulate")
 _SWITCHES = ("channels_last", "compile")
-_AXES = ("mode", "precision", "optimizer", "strategy", "link", "network", *_SWITCHES, *_COUNTS)
+# Those that may need a new worker come first, and so change least often.
+_AXES = ("precision", "strategy", *_SWITCHES, "mode", "optimizer", "link", "network", *_COUNTS)
 _GROUP_KEYS = ("models", "input", "config", *_AXES)
 _CRAWL_KEYS = ("version", "group", "device", "threads", "gpu", "source", "timeout", "max_seconds")
 _VISION = {"any", "timm", "torchvision"}
@@ -61,7 +62,7 @@ def make_plan(flags: Mapping[str, Any], path: Path | None = None) -> Plan:
     for group in written.get("group") or [{}]:
         cases |= dict.fromkeys(_expand(written | group | given, limits, room=MAX_CASES - len(cases)))
     return Plan(
-        cases=tuple(cases),
+        cases=tuple(sorted(cases, key=lambda case: case.processes)),
         target=target,
         limits=limits,
         gpu=settings.get("gpu"),
@@ -71,7 +72,7 @@ def make_plan(flags: Mapping[str, Any], path: Path | None = None) -> Plan:
 
 def _read_plan(path: Path) -> dict[str, Any]:
     plan = _tidy(read_settings(path), path)
-    if plan.get("version", PLAN_VERSION) != PLAN_VERSION:
+    if str(plan.get("version", PLAN_VERSION)) != str(PLAN_VERSION):
         raise GpucastError(
             f"{path} has version {plan['version']!r}, and this gpucast reads {PLAN_VERSION}. Upgrade gpucast."
         )

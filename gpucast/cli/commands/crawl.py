@@ -65,7 +65,7 @@ def command(
     checked = make_plan({key: value for key, value in flags.items() if value is not False}, plan)
     with open_journal(out) as journal:
         crawl = Crawl(checked, journal, _Progress(), retry)
-        print(f"Crawling {len(checked.cases):,} cases into {out}", file=sys.stderr)
+        print(f"Crawling into {out}. Cases: {len(checked.cases):,}", file=sys.stderr)
         if ray is None:
             crawl_locally(crawl)
         else:

@@ -1,0 +1,95 @@
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpucast import GpucastError
+from gpucast.dataset.families import split_keys
+from gpucast.profiling.plan import make_plan
+from gpucast.profiling.target import Target
+
+ROOT = Path(__file__).parents[2]
+MINE = {"models": "mine:net", "batch": 1}
+
+
+def test_the_sample_plan_opens_and_a_flag_overrides_every_group():
+    sample = ROOT / "tests/compat/crawl-plan-v1.toml"
+    plan = make_plan({}, sample)
+    assert [(one.recipe.model, one.workload.mode, one.workload.batch) for one in plan.cases] == [
+        ("resnet18", "infer", 1),
+        ("resnet18", "infer", 32),
+        ("torchvision:vgg11", "train", 8),
+        ("torchvision:vgg11_bn", "train", 8),
+    ]
+    assert (plan.target, plan.limits.timeout) == (Target(kind="cuda", index=1), 120)
+    assert [one.workload.batch for one in make_plan({"batch": "4"}, sample).cases] == [4, 4, 4]
+
+
+def test_the_built_in_plan_is_wide_enough():
+    cases = make_plan({}, ROOT / "benchmarks/builtin.toml").cases
+    assert len(cases) >= 300
+    assert len({split_keys(case.recipe)[1] for case in cases}) >= 25
+    assert {case.workload.mode for case in cases} == {"infer", "train"}
+
+
+@given(st.lists(st.integers(1, 64), min_size=1, max_size=5), st.lists(st.integers(1, 16), min_size=1, max_size=3))
+def test_every_combination_is_one_case_on_one_node(batches, gpus):
+    cases = make_plan(MINE | {"batch": " , ".join(map(str, batches)), "gpus": gpus}).cases
+    pairs = [(case.workload.batch, case.workload.gpus) for case in cases]
+    assert sorted(pairs) == sorted({(batch, count) for batch in batches for count in gpus})
+    assert all(case.workload.nodes == 1 for case in cases)
+
+
+def test_an_option_without_effect_adds_no_case():
+    assert len(make_plan(MINE | {"mode": "infer,train", "optimizer": "sgd,adam", "strategy": "ddp,fsdp"}).cases) == 3
+    cases = make_plan({"models": ["resnet18", "transformers:bert"], "seq_len": "16,32"}).cases
+    assert [case.recipe.seq_len for case in cases] == [None, 16, 32]
+
+
+def test_a_global_batch_is_shared_out():
+    cases = make_plan({"models": "mine:net", "global_batch": 64, "gpus": "1,4"}).cases
+    assert [case.workload.batch for case in cases] == [64, 16]
+
+
+def test_a_home_folder_is_not_recorded(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "mine.py").touch()
+    assert make_plan(MINE | {"models": f"{tmp_path}/mine.py:net"}).cases[0].recipe.model == "~/mine.py:net"
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ({"models": []}, "Name the models"),
+        ({"models": "resnet5O"}, "Did you mean resnet50"),
+        ({"models": "nothing*"}, "No model matches"),
+        ({"models": "absent.py:net"}, "no file absent.py"),
+        ({"models": "plan.toml"}, "after --plan"),
+        ({"batch": "1,,2"}, "empty value"),
+        ({"batch": "1.5"}, "whole number"),
+        ({"batch": [[1]]}, "whole number"),
+        ({"global_batch": 8}, "not both"),
+        ({"batch": None, "global_batch": 8, "gpus": 3}, "does not divide"),
+        ({"mode": "eval"}, "Unknown mode"),
+        ({"seq_len": 8}, "None of these models takes seq_len"),
+        ({"device": "tpu"}, "Unknown device"),
+        ({"timeout": float("nan")}, "number of seconds"),
+        ({"gpus": 2, "strategy": "pipeline"}, "cannot run the strategy"),
+        ({"gpus": 4, "gpus_per_node": 2}, "one node"),
+        ({"batch": list(range(1, 1001)), "size": list(range(1, 1001))}, "more than 200,000 cases"),
+    ],
+)
+def test_bad_options_are_refused_before_anything_runs(flags, words):
+    with pytest.raises(GpucastError, match=words):
+        make_plan(MINE | flags)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [("version = 2", "Upgrade gpucast"), ("bacth = 1", "Did you mean batch"), ("[group]\nbatch = 1", "list of tables")],
+)
+def test_a_bad_plan_file_is_named(tmp_path, text, words):
+    (tmp_path / "plan.toml").write_text(text)
+    with pytest.raises(GpucastError, match=rf"plan\.toml.*{words}"):
+        make_plan({}, tmp_path / "plan.toml")

@@ -1,0 +1,58 @@
+"""Factories for the crawler's tests: small, or broken in one way each."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+
+WIDTH = 64
+
+
+class Net(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(WIDTH, WIDTH), nn.ReLU(), nn.Linear(WIDTH, 10))
+
+
+class ByBatch(Net):
+    """Its batch chooses its fate."""
+
+    def forward(self, x):
+        print("a model may print")
+        if len(x) == 2:
+            torch.empty(2**60, dtype=torch.uint8)
+        if len(x) == 3:
+            raise ValueError(f"no weights in {Path.home()}")
+        if len(x) == 4:
+            os.kill(os.getpid(), signal.SIGKILL)
+        if len(x) == 5:
+            time.sleep(600)
+        return super().forward(x)
+
+
+def net():
+    return Net(), torch.randn(8, WIDTH)
+
+
+def by_batch():
+    return ByBatch(), torch.randn(1, WIDTH)
+
+
+def with_spare_layer():
+    model = nn.Linear(WIDTH, 10)
+    model.spare = nn.Linear(2, 2)
+    return model, torch.randn(8, WIDTH)
+
+
+def held(folder, free_builds=0):
+    """Logs each build. After the first few, it waits for as long as the file `hold` exists."""
+    log = Path(folder, "builds")
+    with log.open("a") as file:
+        file.write(".")
+    if len(log.read_text()) > free_builds:
+        Path(folder, f"holding-{os.environ.get('TEST_NODE', 'here')}").write_text(f"{os.getpid()} {os.getppid()}")
+        while Path(folder, "hold").exists():
+            time.sleep(0.02)
+    return net()
