@@ -28,7 +28,7 @@ def build_graph(recipe: Recipe, workload: Workload, scalable: bool = False) -> G
     # The user's code and cost rules can change without a trace in the key.
     if library == "factory" or custom.RULES:
         return _capture(recipe, workload, scalable)
-    key = _digest(graph_key(recipe, workload), _environment())
+    key = _digest(graph_key(recipe, workload), environment_key())
     batch_key = _digest(key, workload.batch)
     graph = cache.load(key) or cache.load(batch_key)
     if graph is None:
@@ -54,7 +54,7 @@ def example_batch(recipe: Recipe) -> int:
     """The batch to use where the user gives none: 1, or that of a factory's inputs."""
     if split_name(recipe.model)[0] != "factory":
         return 1
-    from gpucast.graph.capture import inputs_batch
+    from gpucast.graph.example import inputs_batch
     from gpucast.graph.models import load_example
 
     example = load_example(recipe, 1, training=False)
@@ -73,7 +73,7 @@ def _digest(*parts: object) -> str:
 
 
 @functools.cache
-def _environment() -> str:
+def environment_key() -> str:
     """Changes with any library that shapes a graph, and with the code of this package."""
     code = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
     return _digest(code.hexdigest(), [_version(name) for name in ("torch", "timm", "torchvision", "transformers")])

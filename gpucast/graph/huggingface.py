@@ -15,8 +15,9 @@ try:
 except ImportError as error:
     raise GpucastError("Hugging Face models need transformers: pip install 'gpucast[transformers]'.") from error
 
-DEFAULT_SEQ_LEN = 512
-_WHISPER_DECODER_TOKENS = 128
+DEFAULT_SEQ_LEN = 512  # for a model without a limit
+MAX_OWN_SEQ_LEN = 4096
+_DEFAULT_SIZE = 224
 _AUDIO_SAMPLES = 160_000  # ten seconds
 
 # In the order in which a config without `architectures` is given a head.
@@ -32,18 +33,27 @@ def build(model_type: str, recipe: Recipe) -> nn.Module:
             else suggest(model_type, transformers.CONFIG_MAPPING.keys())
         )
         raise GpucastError(f"transformers {transformers.__version__} has no model type {model_type!r}.{advice}")
-    # The workload decides the dtype. A named kernel could be code from the hub.
-    dropped = ("model_type", "torch_dtype", "dtype", "quantization_config", "auto_map")
-    fields = {key: value for key, value in fields.items() if key not in dropped and "_implementation" not in key}
-    config = transformers.CONFIG_MAPPING[model_type](**fields)
+    fields.pop("model_type", None)
+    config = transformers.CONFIG_MAPPING[model_type](**_plain(fields))
     config.use_cache = False
-    if recipe.size and hasattr(config, "image_size"):
-        config.image_size = recipe.size
+    for part in (config, getattr(config, "vision_config", None), getattr(config, "encoder", None)):
+        if recipe.size and hasattr(part, "image_size"):
+            part.image_size = recipe.size
     head = _head(config, recipe.head)
     if "ForSequenceClassification" in head.__name__ and getattr(config, "pad_token_id", None) is None:
         config.pad_token_id = 0  # decoders refuse a batch without one
     fused = recipe.attention == "fused" and head._supports_sdpa
     return head._from_config(config, attn_implementation=None if fused else "eager")
+
+
+def _plain(fields: dict[str, Any]) -> dict[str, Any]:
+    """The workload decides the dtype. A named kernel or class could be code from the hub."""
+    dropped = ("torch_dtype", "dtype", "quantization_config", "auto_map", "use_pretrained_backbone")
+    return {
+        key: _plain(value) if isinstance(value, dict) else value
+        for key, value in fields.items()
+        if key not in dropped and "_implementation" not in key
+    }
 
 
 def _head(config: Any, wanted: str | None) -> Any:
@@ -58,51 +68,77 @@ def _head(config: Any, wanted: str | None) -> Any:
     raise GpucastError(f"transformers has no model class for {config.model_type!r}.")
 
 
-def inputs(model: Any, recipe: Recipe, batch: int, device: str, training: bool) -> dict[str, Any]:
+def inputs(
+    model: Any, recipe: Recipe, batch: int, device: str, training: bool
+) -> tuple[dict[str, Any], tuple[str, ...]]:
+    """Keyword arguments for one pass over a whole sequence, and sentences on what was assumed for them."""
     config, accepted = model.config, inspect.signature(model.forward).parameters
-    text = config.get_text_config()
-    limit = getattr(text, "max_position_embeddings", None)
-    limit = limit if isinstance(limit, int) and limit > 0 else None
-    tokens = recipe.seq_len or min(DEFAULT_SEQ_LEN, limit or DEFAULT_SEQ_LEN)
-    if config.model_type == "reformer" and config.axial_pos_embds and not recipe.seq_len:
-        tokens = limit  # its positions are factorised for this length
+    main = model.main_input_name if isinstance(model.main_input_name, str) else model.main_input_name[0]
+    name = type(model).__name__
+    given, warnings = {}, []
 
     def ids(*shape: int) -> torch.Tensor:
         return torch.ones(batch, *shape, dtype=torch.long, device=device)
 
-    main = model.main_input_name if isinstance(model.main_input_name, str) else model.main_input_name[0]
-    given = {}
-    if main == "input_ids":
-        learned = any(
-            isinstance(each, nn.Embedding) and ("position" in path or "wpe" in path)
-            for path, each in model.named_modules()
-        )
-        if limit and tokens > limit and learned:
-            raise GpucastError(f"seq_len {tokens} is more than the model's {limit} positions.")
-        given[main] = ids(tokens)
-    if main == "pixel_values" or (type(model).__name__.endswith("Model") and "return_loss" in accepted):
-        vision = getattr(config, "vision_config", config)
-        side = recipe.size or getattr(vision, "image_size", 224)
+    tokens = 0
+    if main == "input_ids" or "decoder_input_ids" in accepted:
+        tokens, is_own = _tokens(model, recipe.seq_len)
+        if not is_own:
+            warnings.append(f"The step is one pass over {tokens:,} tokens. Set seq_len for another length.")
+        if main == "input_ids":
+            given[main] = ids(tokens)
+        if "decoder_input_ids" in accepted:
+            given["decoder_input_ids"] = ids(tokens)
+    if main == "pixel_values" or "return_loss" in accepted:  # the latter pairs images with texts
+        vision = getattr(config, "vision_config", None) or getattr(config, "encoder", config)
+        side = recipe.size or getattr(vision, "image_size", None) or _DEFAULT_SIZE
         frames = [vision.num_frames] if hasattr(vision, "num_frames") else []
         sides = [side, side] if isinstance(side, int) else side
         given["pixel_values"] = torch.rand(batch, *frames, getattr(vision, "num_channels", 3), *sides, device=device)
     elif main == "input_features" and hasattr(config, "num_mel_bins"):
         given[main] = torch.rand(batch, config.num_mel_bins, 2 * config.max_source_positions, device=device)
-        tokens = recipe.seq_len or _WHISPER_DECODER_TOKENS
     elif main == "input_values":
-        given[main] = torch.rand(batch, recipe.seq_len or _AUDIO_SAMPLES, device=device)
-        tokens = 16
-    if not given:
-        raise GpucastError(
-            f"gpucast cannot make up {main} for {type(model).__name__}. Pass the module with its inputs."
+        shape = (
+            (config.max_length, config.num_mel_bins)
+            if hasattr(config, "num_mel_bins")
+            else (recipe.seq_len or _AUDIO_SAMPLES,)
         )
-    if "decoder_input_ids" in accepted:
-        given["decoder_input_ids"] = ids(tokens)
+        given[main] = torch.rand(batch, *shape, device=device)
+    elif main != "input_ids":
+        raise GpucastError(f"gpucast cannot make up {main} for {name}. Pass the module with its inputs.")
+    if "quantization_config" in json.loads(recipe.config):
+        warnings.append("The config's quantization is left out: weights have the dtype of the chosen precision.")
+    if recipe.size and "pixel_values" not in given:
+        warnings.append(f"{recipe.model} takes no images here, so size has no effect.")
+    if recipe.seq_len and not tokens and main != "input_values":
+        warnings.append(f"{recipe.model} takes no tokens, so seq_len has no effect.")
     if training:
-        name = type(model).__name__
-        per_sample = name.endswith("Classification") and "Token" not in name
-        labels = {"labels": ids() if per_sample else ids(tokens)}
-        labels |= {key: ids() for key in ("start_positions", "end_positions", "next_sentence_label")}
-        if main != "pixel_values" or per_sample:
-            given |= {key: value for key, value in labels.items() if key in accepted}
-    return given
+        labels = {key: ids() for key in ("start_positions", "end_positions", "next_sentence_label")}
+        if name.endswith("Classification") and "Token" not in name:
+            labels["labels"] = ids() if config.num_labels > 1 else ids().float()
+        elif tokens:
+            labels["labels"] = ids(tokens)
+        given |= {key: value for key, value in labels.items() if key in accepted}
+    return given, tuple(warnings)
+
+
+def _tokens(model: Any, wanted: int | None) -> tuple[int, bool]:
+    """The sequence length, and whether it is the user's or the model's own."""
+    text = model.config.get_text_config()
+    limit = getattr(text, "max_target_positions", None) or getattr(text, "max_position_embeddings", None) or 0
+    tables = [
+        module
+        for path, module in model.named_modules()
+        if isinstance(module, nn.Embedding)
+        and ("position" in path or "wpe" in path)
+        and len(module.weight) >= limit > 0
+    ]
+    if tables and tables[0].padding_idx is not None:  # RoBERTa counts positions from after the padding token
+        limit = len(tables[0].weight) - tables[0].padding_idx - 1
+    if wanted:
+        if tables and wanted > limit:
+            raise GpucastError(f"seq_len {wanted:,} is more than the model's {limit:,} positions.")
+        return wanted, True
+    if 0 < limit <= MAX_OWN_SEQ_LEN:
+        return limit, True
+    return MAX_OWN_SEQ_LEN if limit > 0 else DEFAULT_SEQ_LEN, False

@@ -12,13 +12,15 @@ from torch import Tensor, nn
 
 from gpucast.errors import GpucastError
 from gpucast.graph.blame import describe_error
-from gpucast.graph.capture import Example, inputs_batch, undisturbed
+from gpucast.graph.capture import undisturbed
+from gpucast.graph.example import Example, with_batch
 from gpucast.graph.factories import call_factory
 from gpucast.graph.hf_config import read_config
 from gpucast.graph.names import split_name
 from gpucast.graph.recipe import Recipe
-from gpucast.graph.trees import map_tensors
 from gpucast.graph.weightless import build_weightless
+
+_LARGE_SIZE = 1024  # past this, even a table of positions can take gigabytes
 
 
 def list_models(pattern: str = "*") -> list[str]:
@@ -40,14 +42,13 @@ def load_model(
 ) -> tuple[nn.Module, tuple, dict[str, Any]]:
     """A new model with random weights, and inputs of `batch` samples. `training` adds the labels of its own loss."""
     example = _example(recipe, batch, str(device), training, _build)
-    given = inputs_batch(example.args, example.kwargs)
 
-    def place(tensor: Tensor) -> Tensor:
-        if not example.stand_in and given != batch and tensor.dim() and len(tensor) == given:
-            tensor = tensor[torch.arange(batch, device=tensor.device) % given]
+    def place(tensor: Tensor, length: int | None) -> Tensor:
+        if length is not None and length != len(tensor):
+            tensor = tensor[torch.arange(length, device=tensor.device) % len(tensor)]
         return tensor.to(device)
 
-    args, kwargs = map_tensors(place, (example.args, example.kwargs))
+    args, kwargs = with_batch(example, batch, place)
     # Moving a module to meta would untie its shared weights.
     return example.module if str(device) == "meta" else example.module.to(device), args, kwargs
 
@@ -75,22 +76,21 @@ def _example(recipe: Recipe, batch: int, device: str, training: bool, build: Cal
             fields = {**read_config(name), **json.loads(recipe.config)}
             name, recipe = fields["model_type"], dataclasses.replace(recipe, config=json.dumps(fields))
         model = build(huggingface.build, (name,), dataclasses.replace(recipe, seq_len=None), device)
-        return Example(
-            model, (), huggingface.inputs(model, recipe, batch, device, training), recipe.model, stand_in=True
-        )
+        kwargs, warnings = huggingface.inputs(model, recipe, batch, device, training)
+        return Example(model, (), kwargs, recipe.model, stand_in=True, warnings=warnings)
     from gpucast.graph import vision
 
-    if recipe.seq_len:
-        raise GpucastError(f"{recipe.model} takes images: set size, not seq_len.")
     found = vision.resolve(library, name)
     model = build(vision.build, found, recipe, device)
-    return Example(model, vision.inputs(*found, model, recipe, batch, device), {}, recipe.model, stand_in=True)
+    args = vision.inputs(*found, model, recipe, batch, device, training)
+    warnings = (f"{recipe.model} takes images, so seq_len has no effect.",) if recipe.seq_len else ()
+    return Example(model, args, {}, recipe.model, stand_in=True, warnings=warnings)
 
 
 def _build(builder: Callable[..., nn.Module], names: tuple[str, ...], recipe: Recipe, device: str) -> nn.Module:
     construct = functools.partial(builder, *names, recipe)
     try:
-        return build_weightless(construct) if device == "meta" else construct()
+        return build_weightless(construct, large=(recipe.size or 0) > _LARGE_SIZE) if device == "meta" else construct()
     except GpucastError:
         raise
     except Exception as error:

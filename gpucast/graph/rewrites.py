@@ -99,7 +99,68 @@ def _recurrent(mode: str, packed: bool, x: Tensor, *rest: Any) -> tuple:
     return (output, h, c) if mode == "lstm" else (output, h)
 
 
+def _pack(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
+    """As ATen's, which cannot read lengths from a meta tensor: one slice for each run of steps with the same batch."""
+    x = x.transpose(0, 1) if batch_first else x
+    ends = lengths.tolist()
+    sizes, slices, start = [], [], 0
+    for batch, end in reversed(list(enumerate(ends, 1))):
+        if end > start:
+            slices.append(x[start:end, :batch].flatten(0, 1))
+            sizes += [batch] * (end - start)
+            start = end
+    return torch.cat(slices), torch.tensor(sizes)
+
+
+def _multi_head_attention(query: Tensor, key: Tensor, value: Tensor, width: int, heads: int, *rest: Any) -> tuple:
+    """The fast path of `nn.MultiheadAttention`, which is for self-attention only."""
+    qkv_weight, qkv_bias, weight, bias, mask, need_weights, average, _ = (
+        *rest,
+        *(None, True, True, None)[len(rest) - 4 :],
+    )
+    weights = None
+    if mask is None and not need_weights and width // heads % 8 == 0:
+        q, k, v = functional.linear(query, qkv_weight, qkv_bias).unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+        context = functional.scaled_dot_product_attention(q, k, v)
+    else:
+        # One kernel adds the bias and splits the heads, and the softmax applies the mask itself.
+        qkv = functional.linear(query, qkv_weight).unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+        q, k, v = qkv.contiguous()
+        weights = (q @ k.mT).softmax(-1)
+        context = weights @ v
+    result = functional.linear(context.transpose(1, 2).flatten(2), weight, bias)
+    if weights is None or not need_weights:
+        return result, None
+    return result, weights.mean(1) if average else weights
+
+
+def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
+    """The fast path of `nn.TransformerEncoderLayer`."""
+    attention, (gelu, norm_first, eps), norms, (up, up_bias, down, down_bias) = (
+        rest[:4],
+        rest[4:7],
+        rest[7:11],
+        rest[11:15],
+    )
+    mask = rest[15] if len(rest) > 15 else None
+
+    def attend(h: Tensor) -> Tensor:
+        return _multi_head_attention(h, h, h, width, heads, *attention, mask, False)[0]
+
+    def feed_forward(h: Tensor) -> Tensor:
+        hidden = aten._addmm_activation(up_bias, h.flatten(0, 1), up.t(), use_gelu=gelu)
+        return functional.linear(hidden, down, down_bias).view(h.shape)
+
+    for block, weight, bias in ((attend, *norms[:2]), (feed_forward, *norms[2:])):
+        norm = functools.partial(functional.layer_norm, normalized_shape=[width], weight=weight, bias=bias, eps=eps)
+        x = block(norm(x)).add_(x) if norm_first else norm(block(x).add_(x))
+    return x
+
+
 REWRITES: dict[str, Callable[..., Any]] = {
+    "_pack_padded_sequence": _pack,
+    "_native_multi_head_attention": _multi_head_attention,
+    "_transformer_encoder_layer_fwd": _encoder_layer,
     "scaled_dot_product_attention": _attention,
     "dropout": _dropout,
     "softmax.int": functools.partial(_softmax, aten._softmax),

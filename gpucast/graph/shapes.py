@@ -22,7 +22,7 @@ def infer(call: Call) -> Any:
     result = rule(*call.args, **dict(call.kwargs)) if rule else None
     if result is not None:
         return result
-    if torch.Tag.pointwise in call.op.tags and len(call.op._schema.returns) == 1 and call.op is not aten.clone.default:
+    if torch.Tag.pointwise in call.op.tags and len(call.op._schema.returns) == 1 and "out" not in dict(call.kwargs):
         return _pointwise(call)
     return _from_meta_function(call)
 
@@ -120,7 +120,7 @@ def _matmul(a: Spec, b: Spec) -> Spec:
     return dense((*a.shape[:-1], b.shape[-1]), a.dtype)
 
 
-@_rule(aten.addmm.default, aten.baddbmm.default)
+@_rule(aten.addmm.default, aten.baddbmm.default, aten._addmm_activation.default)
 def _matmul_with_bias(bias: Spec, a: Spec, b: Spec, **_: Any) -> Spec:
     return _matmul(a, b)
 

@@ -13,16 +13,19 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from gpucast.graph import custom, shapes
 from gpucast.graph.batching import NotAffine, Scale
 from gpucast.graph.calls import META, Call, Spec, freeze, specs_in, thaw
+from gpucast.graph.host import HostTensors
 from gpucast.graph.ir import Kernel, Node, Phase, Role
 from gpucast.graph.lowering import Plan, lower, mutated_arguments, mutated_slots
 from gpucast.graph.values import Buffer, Event, Refusal, Values
 
-MAX_OPERATORS = 500_000
+MAX_OPERATORS = 250_000  # views included
 MAX_REMEMBERED_CALLS = 20_000
+SPARSE_MESSAGE = "The model uses a sparse, nested or quantized tensor, which gpucast cannot price"
 
 aten = torch.ops.aten
 _SLICERS = {aten.slice.Tensor, aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int, aten.unfold.default}
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "lift_fresh", "set_", "resize_"}
+_TO_SPARSE = {aten._to_sparse.default, aten._to_sparse.sparse_dim, aten._to_sparse_csr.default}
 _READERS = {aten._local_scalar_dense.default, aten.equal.default, aten.allclose.default}
 _CHECKS = {aten._assert_async.default, aten._assert_async.msg, aten._assert_tensor_metadata.default}
 
@@ -45,7 +48,7 @@ def _is_view(op: Any) -> bool:
 
 
 class Tracer(TorchDispatchMode):
-    def __init__(self, scale: Scale) -> None:
+    def __init__(self, scale: Scale, stand_in_inputs: bool, has_experts: bool) -> None:
         super().__init__()
         self.scale = scale
         self.phase: Phase = "forward"
@@ -53,7 +56,9 @@ class Tracer(TorchDispatchMode):
         self.kernels: dict[Kernel, int] = {}
         self.nodes: list[Node] = []
         self.buffers: list[Buffer] = []
-        self.values = Values(scale)
+        self.warnings: dict[str, None] = {}
+        self._values = Values(scale, self.warn, stand_in_inputs, has_experts)
+        self._host = HostTensors()
         self._live: dict[int, tuple[Buffer, weakref.ref]] = {}
         self._plans: dict[tuple[int, Phase], tuple[_Known, Plan, list[int]]] = {}
         self._views = 0
@@ -65,7 +70,10 @@ class Tracer(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # or the first call would import torch._dynamo, which takes seconds
 
-    def enter_module(self, path: str) -> None:
+    def warn(self, sentence: str) -> None:
+        self.warnings[sentence] = None
+
+    def _enter_module(self, path: str) -> None:
         self.module = path
         self._sequence_numbers.append(torch._C._autograd._get_sequence_nr())
         self._modules.append(path)
@@ -78,11 +86,12 @@ class Tracer(TorchDispatchMode):
             return self._live[key][0]
         buffer = Buffer(storage.nbytes(), role, len(self.nodes))
         if not tensor.is_meta:
-            buffer.size_bytes, buffer.storage = 0, storage
+            buffer.size_bytes, buffer.host = 0, storage
 
         def free(_: object) -> None:
             buffer.dies = len(self.nodes) - 1
             self._live.pop(key, None)
+            self._values.note_death(buffer)
 
         self._live[key] = buffer, weakref.ref(storage, free)
         self.buffers.append(buffer)
@@ -91,22 +100,31 @@ class Tracer(TorchDispatchMode):
     def stop(self) -> None:
         """What is still alive stays so to the end of the step."""
         self._live.clear()
+        self._host.restore()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         self._calls += 1
         if self._calls > MAX_OPERATORS:
             raise Refusal(f"The model launches more than {MAX_OPERATORS:,} operators in one step, which is the limit")
         kwargs = kwargs or {}
+        if kwargs.get("layout", torch.strided) not in (torch.strided, None) or func in _TO_SPARSE:
+            raise Refusal(SPARSE_MESSAGE)
         if _is_view(func):
             return self._view(func, args, kwargs)
         tensors: list[Tensor] = []
         frozen = freeze(args, tensors)
-        on_device = any(tensor.is_meta for tensor in tensors)
+        on_device = True
+        for tensor in tensors:
+            if not tensor.is_meta:
+                self._host.protect(func, args, tensors)
+                on_device = any(each.is_meta for each in tensors)
+                break
         device = kwargs.get("device")
-        if device is not None and device.type == "cpu" and func is aten._to_copy.default and on_device:
-            return self.values.read(self._event(Call(func, frozen, tuple(kwargs.items())), tensors))
-        if not on_device and _stays_on_host(func, args, tensors, device):
+        to_host = device is not None and device.type == "cpu"
+        if (not tensors or not on_device) and (to_host or device is None):
             return func(*args, **kwargs)
+        if to_host and func is aten._to_copy.default:
+            return self._values.read(self._event(Call(func, frozen, tuple(kwargs.items())), tensors))
         if device is not None:
             kwargs = {**kwargs, "device": META, "pin_memory": None}
         key = func, frozen, freeze(list(kwargs.items()), tensors) if kwargs else (), tuple(map(type, args))
@@ -121,7 +139,9 @@ class Tracer(TorchDispatchMode):
     def _view(self, func: Any, args: tuple, kwargs: dict) -> Any:
         self._views += func is not aten.detach.default
         result = func(*args, **kwargs)
-        if func is aten.resize_.default:
+        if not args[0].is_meta:
+            self._host.protect(func, args, [args[0]])
+        elif func is aten.resize_.default:
             self.buffer(result).size_bytes = result.untyped_storage().nbytes()
         if self.scale.probing:
             if func in _SLICERS:
@@ -135,7 +155,7 @@ class Tracer(TorchDispatchMode):
         if call.op in _CHECKS:
             return None
         if call.op in _READERS:
-            return self.values.read(self._event(call, tensors))
+            return self._values.read(self._event(call, tensors))
         try:
             result = shapes.infer(call)
         except (RuntimeError, NotImplementedError) as error:
@@ -144,7 +164,7 @@ class Tracer(TorchDispatchMode):
                 raise
             if self.scale.probing:
                 raise NotAffine from error
-            result = freeze([self.values.read(self._event(call, tensors))], [])[0]
+            result = freeze([self._values.read(self._event(call, tensors))], [])[0]
             return _Known(call, result, mutated_slots(call), {})
         if len(_known_calls) >= MAX_REMEMBERED_CALLS:
             _known_calls.clear()
@@ -154,6 +174,9 @@ class Tracer(TorchDispatchMode):
     def _results(self, known: _Known, tensors: list[Tensor], outputs: list[Tensor]) -> Any:
         returns = known.call.op._schema.returns if known.mutated else None
         if returns and returns[0].alias_info:
+            for slot, spec in zip(known.mutated, specs_in(known.result), strict=False):
+                if not tensors[slot].numel() and spec.numel:  # an empty `out` argument grows
+                    self._view(aten.resize_.default, (tensors[slot], spec.shape), {})
             return tensors[known.mutated[0]] if len(returns) == 1 else tuple(tensors[slot] for slot in known.mutated)
 
         def make(spec: Spec) -> Tensor:
@@ -181,7 +204,7 @@ class Tracer(TorchDispatchMode):
         event = self._event(known.call, tensors)
         made = [self.buffer(tensor) for tensor in outputs]
         flops = sum(step.kernel.flops.fixed for step in plan.steps)
-        self.values.log(event, known.result, made, [event.buffers[slot] for slot in known.mutated], flops)
+        self._values.log(event, known.result, made, [event.buffers[slot] for slot in known.mutated], flops)
         slots = event.buffers + made
         for size_bytes in plan.temporary_bytes:
             slots.append(Buffer(size_bytes, "temporary", len(self.nodes), len(self.nodes) + len(kernels) - 1))
@@ -204,15 +227,8 @@ class Tracer(TorchDispatchMode):
 
     def within(self, path: str, function: Callable, /, *args: Any, **kwargs: Any) -> Any:
         outer = self.module
-        self.enter_module(path)
+        self._enter_module(path)
         try:
             return function(*args, **kwargs)
         finally:
-            self.enter_module(outer)
-
-
-def _stays_on_host(func: Any, args: tuple, tensors: list[Tensor], device: torch.device | None) -> bool:
-    """Work on host tensors and scalars is Python's. Any other tensor that a model makes is meant for the GPU."""
-    if device is not None and device.type != "cpu":
-        return False
-    return bool(tensors) or device is None or func is aten.scalar_tensor.default or args[:1] == ([],)
+            self._enter_module(outer)

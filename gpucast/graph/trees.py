@@ -2,37 +2,60 @@
 
 import copy
 import dataclasses
-from collections import UserDict
+from collections import UserDict, deque
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
+
+MAX_DEPTH = 32
+PLAIN = frozenset({int, float, bool, str, type(None)})
 
 
-def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
+def map_tensors(
+    change: Callable[[Tensor], Any], value: Any, on_module: Callable[[nn.Module], None] | None = None
+) -> Any:
     """A copy of the containers in `value`, with `change` applied to each tensor. Anything else is shared."""
-    if isinstance(value, Tensor):
-        return change(value)
-    if isinstance(value, (tuple, list)):
-        items = [map_tensors(change, item) for item in value]
-        if isinstance(value, tuple) and all(new is old for new, old in zip(items, value, strict=True)):
+    entered: set[int] = set()
+
+    def visit(item: Any) -> Any:
+        if isinstance(item, Tensor):
+            return change(item)
+        if type(item) in PLAIN or id(item) in entered or len(entered) > MAX_DEPTH:
+            return item
+        if isinstance(item, nn.Module):
+            if on_module:
+                on_module(item)
+            return item
+        entered.add(id(item))
+        result = _map_children(visit, item)
+        entered.remove(id(item))
+        return result
+
+    return visit(value)
+
+
+def _map_children(visit: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, tuple):
+        items = [visit(item) for item in value]
+        if all(new is old for new, old in zip(items, value, strict=True)):
             return value
-        if hasattr(value, "_make"):
-            return value._make(items)
-        return type(value)(items)
-    if isinstance(value, (dict, UserDict)):
-        mapping = copy.copy(value)
-        for key, item in value.items():
-            mapping[key] = map_tensors(change, item)
-        return mapping
+        return value._make(items) if hasattr(value, "_make") else type(value)(items)
+    if isinstance(value, (list, deque, dict, UserDict)):
+        container: Any = copy.copy(value)
+        for key, item in value.items() if isinstance(value, (dict, UserDict)) else enumerate(value):
+            container[key] = visit(item)
+        return container
+    if isinstance(value, set):
+        return value.copy()
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
     elif isinstance(value, SimpleNamespace) or _holds_tensors(value):
         names = list(vars(value))
     else:
         return value
-    fields = {name: map_tensors(change, getattr(value, name)) for name in names}
+    fields = {name: visit(getattr(value, name)) for name in names}
     if all(item is getattr(value, name) for name, item in fields.items()):
         return value
     twin = copy.copy(value)

@@ -1,9 +1,11 @@
 """Tensor values on demand: when a model reads one, the operators that lead to it run for real on the CPU."""
 
-import math
-from collections.abc import Callable, Iterable
+import bisect
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,9 +15,11 @@ from gpucast.graph.calls import Call, Spec, specs_in
 from gpucast.graph.ir import Role
 from gpucast.graph.lowering import reads_first_input
 from gpucast.graph.on_cpu import run_on_cpu
+from gpucast.graph.trees import tensors_in
 
 MAX_REAL_BYTES = 4 * 2**30
 MAX_REAL_FLOPS = 2 * 10**12
+_MAX_PROBE_BYTES = 2**29  # past this, a trace at the real batch is cheaper
 
 VALUES_WARNING = (
     "The model reads tensor values, so that part was run on the CPU. The result holds for these inputs and weights."
@@ -28,6 +32,7 @@ ROUTING_WARNING = "Tokens are assumed to be routed evenly over the experts."
 aten = torch.ops.aten
 _ROUTERS = {aten.topk.default, aten.argmax.default, aten.max.dim}
 _CPU = torch.device("cpu")
+_order = operator.attrgetter("order")
 
 
 class Refusal(BaseException):
@@ -45,7 +50,7 @@ class Buffer:
     writer: int = -1  # the last node that wrote to it
     events: list["Event"] = field(default_factory=list)  # the calls that wrote to it
     source: tuple[str, Tensor, Spec] | None = None  # the name and original of a weight or input, and how it lies here
-    storage: torch.UntypedStorage | None = None  # its real contents, once they were needed
+    host: torch.UntypedStorage | None = None  # the contents of a tensor that is not on the device
 
 
 @dataclass(slots=True, eq=False)
@@ -55,151 +60,177 @@ class Event:
     offsets: list[int]
     order: int = -1
     result: Any = None
-    made: Iterable[Buffer] = ()
+    made: Sequence[Buffer] = ()
+    mutated: Sequence[Buffer] = ()
     flops: int = 0
-    done: bool = False
+
+
+@dataclass(slots=True)
+class _Contents:
+    storage: torch.UntypedStorage
+    version: int = 0  # how many of the buffer's events it reflects
+
+
+class _Needs(NamedTuple):
+    events: list[Event]  # in order
+    sources: list[Buffer]  # weights, inputs and host tensors to load first
+    stale: bool  # something at hand has since been overwritten
 
 
 class Values:
-    def __init__(self, scale: Scale) -> None:
-        self.scale = scale
-        self.warnings: dict[str, None] = {}
-        self.stand_in_inputs = False  # whether the inputs are the library's usual ones, whose values mean nothing
-        self._events: list[Event] = []
-        self._settled = 0  # events before this one have all run
-        self._held: set[Buffer] = set()
+    def __init__(self, scale: Scale, warn: Callable[[str], None], stand_in_inputs: bool, has_experts: bool) -> None:
+        """`stand_in_inputs` says that the inputs are not the user's, so that reading them is no cause to warn."""
+        self._scale, self._warn = scale, warn
+        self._stand_in_inputs, self._has_experts = stand_in_inputs, has_experts
+        self._balanced = False
+        self._count = 0
+        self._held: dict[Buffer, _Contents] = {}
+        self._held_bytes = 0
+        self._dead: list[Buffer] = []
         self._flops = 0
         self._generator = torch.Generator().manual_seed(0)
 
     def log(self, event: Event, result: Any, made: list[Buffer], mutated: list[Buffer], flops: int) -> None:
-        event.order, event.result, event.made, event.flops = len(self._events), result, made, flops
-        self._events.append(event)
+        event.order, event.result, event.made, event.mutated, event.flops = self._count, result, made, mutated, flops
+        self._count += 1
         for buffer in made + mutated:
             buffer.events.append(event)
-        if mutated and any(buffer.storage is not None and buffer.size_bytes == 0 for buffer in mutated):
-            event.done = True  # never write to a host tensor of the user's
+
+    def note_death(self, buffer: Buffer) -> None:
+        """Its contents stay until after the next read, which may need them for what was computed from them."""
+        if buffer in self._held:
+            self._dead.append(buffer)
 
     def read(self, event: Event) -> Any:
         """The real result of a call that is about to be made."""
-        event.order = len(self._events)
-        needed, sources = self._needs(event, stop_at_routers=True)
-        routed = not any(_is_learned(buffer) for buffer in sources) and any(map(_is_router, needed))
-        if not routed or self._has_real_values(event):
-            routed = False
-            needed, sources = self._needs(event, stop_at_routers=False)
-        if self.scale.probing and (routed or any(map(_is_learned, sources))):
+        event.order = self._count
+        needs = self._needs(event, self._balanced)
+        if needs.stale:
+            self._held, self._held_bytes = {}, 0
+            needs = self._needs(event, self._balanced)
+        if self._has_experts and not self._balanced and not self._is_real(needs):
+            routed = self._needs(event, balanced=True)
+            if any(map(_is_router, routed.events)):
+                self._balanced, needs = True, routed
+        if self._scale.probing and (self._balanced or any(map(_is_learned, needs.sources)) or not self._fits(needs)):
             raise NotAffine
-        if not self._affordable(needed, sources):
-            if self.scale.probing:
-                raise NotAffine
+        if not self._fits(needs):
             raise Refusal(
-                "The model reads a tensor's values, and is too large to run on the CPU to find them (the limits are "
-                f"{MAX_REAL_BYTES // 2**30} GiB and {MAX_REAL_FLOPS // 10**12} TFLOP). Try a smaller batch, or take "
-                "the dependence on values out"
+                "The model is too large to run on the CPU, as it must because it reads a tensor's values. The limits "
+                f"are {MAX_REAL_BYTES // 2**30} GiB and {MAX_REAL_FLOPS // 10**12} TFLOP, so try a smaller batch or "
+                "change the code that reads them"
             )
-        for buffer in sources:
+        for buffer in needs.sources:
             self._load(buffer)
-        last_reader = {buffer: each for each in needed for buffer in each.buffers}
-        for each in needed:
-            self._run(each, routed and _is_router(each))
-            self._release(each, last_reader, event)
-        args, kwargs = event.call.thaw(_reader(event))
-        return run_on_cpu(event.call.op, args, kwargs)
+        last_reader = {buffer: each for each in (*needs.events, event) for buffer in (*each.buffers, *each.made)}
+        for each in needs.events:
+            self._run(each)
+            self._release(b for b in (*each.buffers, *each.made) if b.dies is not None and last_reader[b] is each)
+        result = run_on_cpu(event.call.op, *event.call.thaw(self._reader(event)))
+        self._release(self._dead)
+        self._dead.clear()
+        return result
 
-    def _has_real_values(self, event: Event) -> bool:
-        needed, sources = self._needs(event, stop_at_routers=False)
-        given = all(not buffer.source[1].is_meta for buffer in sources if buffer.source)
-        return given and ROUTING_WARNING not in self.warnings and self._affordable(needed, sources)
-
-    def _needs(self, event: Event, stop_at_routers: bool) -> tuple[list[Event], list[Buffer]]:
-        """The calls that have yet to run before `event` can, in order, and the weights and inputs that they read."""
-        needed: set[Event] = set()
-        sources: dict[Buffer, None] = {}
+    def _needs(self, event: Event, balanced: bool) -> _Needs:
+        """What has yet to be computed before `event` can run. Balanced routers need no scores."""
+        events: set[Event] = set()
+        sources: list[Buffer] = []
+        planned: dict[Buffer, int] = {}
+        stale = False
         waiting = [event]
         while waiting:
             reader = waiting.pop()
-            if stop_at_routers and _is_router(reader):
+            if balanced and _is_router(reader):
                 continue
-            lends_shape = not reads_first_input(reader.call) and not reader.call.name.endswith("_")
+            lends_shape = not reader.mutated and not reads_first_input(reader.call)
             for buffer in reader.buffers[lends_shape:]:
-                if buffer.storage is None and (buffer.source or not buffer.events):
-                    sources[buffer] = None
-                for writer in buffer.events:
-                    if not writer.done and writer.order < reader.order and writer not in needed:
-                        needed.add(writer)
-                        waiting.append(writer)
-        return sorted(needed, key=lambda each: each.order), list(sources)
+                held = self._held.get(buffer)
+                version = bisect.bisect_left(buffer.events, reader.order, key=_order)
+                stale |= held is not None and held.version > version
+                if buffer not in planned:
+                    planned[buffer] = held.version if held else 0
+                    if held is None and not (buffer.events and buffer in buffer.events[0].made):
+                        sources.append(buffer)
+                writers = set(buffer.events[planned[buffer] : version]) - events
+                planned[buffer] = max(planned[buffer], version)
+                events |= writers
+                waiting += writers
+        return _Needs(sorted(events, key=_order), sources, stale)
 
-    def _affordable(self, needed: list[Event], sources: list[Buffer]) -> bool:
-        if self._flops + sum(each.flops for each in needed) > MAX_REAL_FLOPS:
-            return False
-        size_bytes = sum(buffer.size_bytes for buffer in (*self._held, *sources))
-        changes = []
-        for buffer in (buffer for each in needed for buffer in each.made):
-            changes += [
-                (buffer.born, buffer.size_bytes),
-                (math.inf if buffer.dies is None else buffer.dies + 0.5, -buffer.size_bytes),
-            ]
-        peak_bytes = size_bytes
-        for _, change in sorted(changes):
-            size_bytes += change
-            peak_bytes = max(peak_bytes, size_bytes)
-        return peak_bytes <= (MAX_REAL_BYTES // 8 if self.scale.probing else MAX_REAL_BYTES)
+    def _is_real(self, needs: _Needs) -> bool:
+        return not any(buffer.source and buffer.source[1].is_meta for buffer in needs.sources) and self._fits(needs)
+
+    def _fits(self, needs: _Needs) -> bool:
+        made = [buffer for event in needs.events for buffer in event.made]
+        changes = [(buffer.born, buffer.size_bytes) for buffer in made]
+        changes += [(buffer.dies + 0.5, -buffer.size_bytes) for buffer in made if buffer.dies is not None]
+        start_bytes = self._held_bytes + sum(buffer.size_bytes for buffer in needs.sources)
+        peak_bytes = max(itertools.accumulate((change for _, change in sorted(changes)), initial=start_bytes))
+        flops = self._flops + sum(event.flops for event in needs.events)
+        return flops <= MAX_REAL_FLOPS and peak_bytes <= (_MAX_PROBE_BYTES if self._scale.probing else MAX_REAL_BYTES)
 
     def _allocate(self, buffer: Buffer) -> None:
-        buffer.storage = torch.zeros(buffer.size_bytes, dtype=torch.uint8, device=_CPU).untyped_storage()
-        self._held.add(buffer)
+        if buffer.host is None:
+            storage = torch.zeros(buffer.size_bytes, dtype=torch.uint8, device=_CPU).untyped_storage()
+        else:
+            storage = buffer.host.cpu().clone()
+        self._held[buffer] = _Contents(storage)
+        self._held_bytes += buffer.size_bytes
+
+    def _release(self, buffers: Iterable[Buffer]) -> None:
+        for buffer in buffers:
+            if self._held.pop(buffer, None):
+                self._held_bytes -= buffer.size_bytes
 
     def _load(self, buffer: Buffer) -> None:
         self._allocate(buffer)
         if buffer.source is None:
             return
         name, original, spec = buffer.source
-        tensor = _view(buffer, spec, 0)
+        tensor = self._view(buffer, spec, 0)
         if original.is_meta:
             _invent(tensor, name, buffer.role, self._generator)
         elif original.shape == tensor.shape:
             tensor.copy_(original)
         else:  # the example's samples, repeated or cut to another batch
             tensor.copy_(original[torch.arange(len(tensor), device=original.device) % len(original)])
-        if _is_learned(buffer) or (buffer.role == "input" and not self.stand_in_inputs):
-            self.warnings[RANDOM_WARNING if original.is_meta else VALUES_WARNING] = None
+        if _is_learned(buffer) or (buffer.role == "input" and not self._stand_in_inputs):
+            self._warn(RANDOM_WARNING if original.is_meta else VALUES_WARNING)
 
-    def _run(self, event: Event, balance: bool) -> None:
+    def _run(self, event: Event) -> None:
         specs = list(specs_in(event.result))
-        if balance:
-            self.warnings[ROUTING_WARNING] = None
-            choices = event.call.args[0].shape[-1]
-            indices = torch.arange(specs[-1].numel, device=_CPU).view(specs[-1].shape) % choices
-            results = [torch.ones((), device=_CPU), indices][-len(specs) :]
+        if self._balanced and _is_router(event):
+            self._warn(ROUTING_WARNING)
+            experts = torch.arange(specs[-1].numel, device=_CPU) % event.call.args[0].shape[-1]
+            results = [torch.ones(specs[-1].shape, device=_CPU), experts.view(specs[-1].shape)][-len(specs) :]
         else:
-            args, kwargs = event.call.thaw(_reader(event))
-            results = [
-                each
-                for each in torch.utils._pytree.tree_leaves(run_on_cpu(event.call.op, args, kwargs))
-                if each is not None
-            ]
+            results = tensors_in(run_on_cpu(event.call.op, *event.call.thaw(self._reader(event))))
             self._flops += event.flops
         for index, buffer in enumerate(event.made):
+            if buffer in self._held:  # the call ran again for another of its results
+                continue
             self._allocate(buffer)
+            self._held[buffer].version = 1
             # Where the CPU returns other side results than CUDA, only the backward pass reads them.
-            if index < len(results) and (balance or results[index].shape == specs[index].shape):
-                _view(buffer, specs[index], 0).copy_(results[index])
-        event.done = True
+            if index < len(results) and results[index].shape == specs[index].shape:
+                self._view(buffer, specs[index], 0).copy_(results[index])
+        for buffer in event.mutated:
+            self._held[buffer].version += 1
 
-    def _release(self, event: Event, last_reader: dict[Buffer, Event], wanted: Event) -> None:
-        """Drop contents that the model has dropped too. They are computed again if a later read needs them."""
-        for buffer in event.buffers:
-            if (
-                buffer.dies is not None
-                and last_reader[buffer] is event
-                and buffer in self._held
-                and buffer not in wanted.buffers
-            ):
-                self._held.remove(buffer)
-                buffer.storage = None
-                for writer in buffer.events:
-                    writer.done = False
+    def _view(self, buffer: Buffer, spec: Spec, offset: int) -> Tensor:
+        if buffer not in self._held:  # it only lends its shape
+            return spec.empty(_CPU)
+        tensor = torch.empty(0, dtype=spec.dtype, device=_CPU)
+        return tensor.set_(self._held[buffer].storage, offset, spec.shape, spec.stride)
+
+    def _reader(self, event: Event) -> Callable[[Spec], Tensor]:
+        places = zip(event.buffers, event.offsets, strict=True)
+
+        def make(spec: Spec) -> Tensor:
+            buffer, offset = next(places)
+            return self._view(buffer, spec, offset)
+
+        return make
 
 
 def _is_learned(buffer: Buffer) -> bool:
@@ -208,29 +239,11 @@ def _is_learned(buffer: Buffer) -> bool:
 
 def _is_router(event: Event) -> bool:
     """Whether the call picks the best few of each row of scores."""
-    if event.call.op not in _ROUTERS or event.order < 0 or event.result is None:
+    if event.call.op not in _ROUTERS or event.result is None:
         return False
     scores, *rest = event.call.args
     dim = (rest[1] if len(rest) > 1 else -1) if event.call.op is aten.topk.default else (rest[0] if rest else None)
     return scores.dtype.is_floating_point and len(scores.shape) > 1 and dim in (-1, len(scores.shape) - 1)
-
-
-def _view(buffer: Buffer, spec: Spec, offset: int) -> Tensor:
-    if buffer.storage is None:  # it only lends its shape
-        return spec.empty(_CPU)
-    return torch.empty(0, dtype=spec.dtype, device=buffer.storage.device).set_(
-        buffer.storage, offset, spec.shape, spec.stride
-    )
-
-
-def _reader(event: Event) -> Callable[[Spec], Tensor]:
-    places = zip(event.buffers, event.offsets, strict=True)
-
-    def make(spec: Spec) -> Tensor:
-        buffer, offset = next(places)
-        return _view(buffer, spec, offset)
-
-    return make
 
 
 def _invent(tensor: Tensor, name: str, role: Role, generator: torch.Generator) -> None:

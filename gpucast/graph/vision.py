@@ -85,7 +85,7 @@ def _build_torchvision(name: str, size: int | None, options: dict[str, Any]) -> 
     return builder(weights=None, **options)
 
 
-def inputs(library: str, name: str, model: Any, recipe: Recipe, batch: int, device: str) -> tuple:
+def inputs(library: str, name: str, model: Any, recipe: Recipe, batch: int, device: str, training: bool) -> tuple:
     size = recipe.size
     if library == "timm":
         channels, *sides = model.pretrained_cfg["input_size"]
@@ -105,13 +105,13 @@ def inputs(library: str, name: str, model: Any, recipe: Recipe, batch: int, devi
     images = torch.rand(batch, 3, *frames, size, size, device=device)
     if task == "optical_flow":
         return images, torch.rand_like(images)
-    if task == "detection":
+    if task == "detection" and training:
         return images, [_target(name, size, device if device != "meta" else "cpu") for _ in range(batch)]
     return (images,)
 
 
 def _target(name: str, size: int, device: str) -> dict[str, torch.Tensor]:
-    """Boxes along the diagonal. A detector reads them only in training."""
+    """Boxes along the diagonal."""
     corners = torch.linspace(0, size / 2, _BOXES_PER_IMAGE, device=device)[:, None].expand(-1, 2)
     target = {"boxes": torch.cat([corners, corners + size / 3], 1), "labels": corners.new_ones(len(corners)).long()}
     if name.startswith("mask"):
