@@ -1,5 +1,6 @@
 """The `gpucast` command: it finds the commands and turns errors into one message."""
 
+import io
 import pkgutil
 import sys
 from collections.abc import Sequence
@@ -28,6 +29,10 @@ def build_app() -> typer.Typer:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    for stream in (sys.stdout, sys.stderr):
+        # Users' names may hold characters that the terminal's encoding lacks.
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
     try:
         build_app()(args=arguments, prog_name="gpucast")
     except GpucastError as error:

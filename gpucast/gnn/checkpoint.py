@@ -14,6 +14,7 @@ from torch import nn
 
 from gpucast.errors import GpucastError
 from gpucast.files import write_atomically
+from gpucast.gnn.calibration import Calibration
 from gpucast.gnn.config import Config
 from gpucast.gnn.ensemble import Ensemble
 from gpucast.gnn.intervals import Doubts
@@ -43,6 +44,7 @@ def save_checkpoint(predictor: Predictor, folder: Path) -> None:
         "scope": asdict(predictor.scope),
         "intervals": predictor.intervals._asdict(),
         "overhead": asdict(predictor.overhead),
+        "calibrations": {name: asdict(calibration) for name, calibration in predictor.calibrations.items()},
         "summary": predictor.summary,
     }
     # The weights are named by their content, so replacing the index switches both files at once.
@@ -97,6 +99,7 @@ def _load(folder: Path, index_text: str) -> Predictor:
         scaling=scaling,
         intervals=Doubts(**index["intervals"]),
         overhead=Overhead(**index["overhead"]),
+        calibrations={name: Calibration(**values) for name, values in index["calibrations"].items()},
         summary=index["summary"],
     )
 

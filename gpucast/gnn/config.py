@@ -19,6 +19,7 @@ class Config:
     """The defaults are the packaged checkpoint's recipe."""
 
     data: tuple[str, ...] = ("public", "builtin")
+    gpu: str = ""  # the device of a user's files, where they don't name it
     seed: int = 0
     members: int = 3
     refit: bool = True  # after a run that calibrates the intervals, train the members on the validation rows too

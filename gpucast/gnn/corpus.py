@@ -13,6 +13,7 @@ from safetensors import SafetensorError
 
 from gpucast.dataset.load import load_measurements
 from gpucast.dataset.operators import load_operators
+from gpucast.dataset.public import list_sources
 from gpucast.dataset.record import Measurement
 from gpucast.dataset.splits import Run, split_runs
 from gpucast.errors import GpucastError
@@ -21,6 +22,7 @@ from gpucast.gnn import encode as encode_module
 from gpucast.gnn.config import Config
 from gpucast.gnn.encode import EncodedGraph, encode
 from gpucast.gnn.parallel import run_all
+from gpucast.gnn.plausibility import check_times
 from gpucast.gnn.step import Setting
 from gpucast.graph.build import build_graph, environment_key, graph_key
 from gpucast.graph.ir import Graph
@@ -53,6 +55,9 @@ class Corpus:
     def where(self, keep: Callable[[Measurement], bool]) -> "Corpus":
         return self.take(index for index, row in enumerate(self.rows) if keep(row))
 
+    def left_out_lines(self) -> list[str]:
+        return [f"Left out {rows:,} of {source}'s rows: {why}" for (source, why), rows in sorted(self.left_out.items())]
+
     def runs(self, split: str, salt: str = "") -> list[Run]:
         return split_runs(split, self.rows, salt, [graph.identity for graph in self.graphs])
 
@@ -67,7 +72,7 @@ class Corpus:
 
 def load_corpus(config: Config, progress: Progress | None = None) -> Corpus:
     """The data that `config` names. NeuSight's operator tables come with its whole-model rows."""
-    rows = load_measurements(config.data)
+    rows = load_measurements(config.data, config.gpu or None)
     if config.operator_rows and {"public", "neusight"} & set(config.data):
         rows += load_operators(config.operators_per_table)
     return build_corpus(rows, config.workers, progress)
@@ -86,6 +91,9 @@ def build_corpus(rows: Sequence[Measurement], workers: int = 1, progress: Progre
         else:
             corpus.rows.append(row)
             corpus.graphs.append(graph)
+    public = set(list_sources())
+    own = corpus.where(lambda row: row.source not in public)
+    check_times(own.rows, own.graphs)
     return corpus
 
 

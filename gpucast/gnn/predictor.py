@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from gpucast.gnn.calibration import Calibration
 from gpucast.gnn.config import Config
 from gpucast.gnn.ensemble import Ensemble
 from gpucast.gnn.intervals import PRIOR, Doubts, half_widths
@@ -13,6 +14,9 @@ from gpucast.gnn.overhead import Overhead
 from gpucast.gnn.scaling.head import ScalingHead
 from gpucast.gnn.scope import Scope
 from gpucast.gnn.step import Setting
+from gpucast.hardware.device import Device
+
+_UNCALIBRATED = Calibration()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +27,11 @@ class Predictor:
     scaling: ScalingHead = field(default_factory=ScalingHead)
     intervals: Doubts = PRIOR
     overhead: Overhead = field(default_factory=Overhead)
+    calibrations: dict[str, Calibration] = field(default_factory=dict)  # by device
     summary: dict[str, Any] = field(default_factory=dict)  # rows used and left out, and validation errors
+
+    def calibration(self, device: Device) -> Calibration:
+        return self.calibrations.get(device.name, _UNCALIBRATED)
 
     def doubts(self, setting: Setting, host_share: float, communication_share: float = 0.0) -> Doubts:
         """`communication_share` is the part of the step that is exposed communication."""
@@ -31,7 +39,7 @@ class Predictor:
         unknown_system = self.ensemble.vocabulary.numbers(setting)[3] == 0
         host_bound = host_share**0.5
         return Doubts(
-            always=1.0,
+            always=max(1.0, self.calibration(device).half_width / self.intervals.always),
             host_bound=host_bound,
             compiled=workload.compile,
             training=workload.mode == "train",

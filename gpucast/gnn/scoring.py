@@ -31,5 +31,10 @@ def answer_rows(predictor: Predictor, corpus: Corpus, indices: Iterable[int]) ->
     if cases := scaling_cases(corpus, indices[several], predictor.ensemble):
         step_ms[several], single_ms[several], exposed_ms[several] = predict_cases(predictor.scaling, cases)
         host_share[several] = [case.step.host_share for case in cases]
+        for index in np.flatnonzero(several):
+            device, workload = asked.rows[index].device, asked.rows[index].workload
+            extra_ms = predictor.calibration(device).extra_communication_ms(device, workload, exposed_ms[index])
+            step_ms[index] += extra_ms
+            exposed_ms[index] += extra_ms
     doubts = list(map(predictor.doubts, asked.settings, host_share, exposed_ms / step_ms))
     return Answers(step_ms, single_ms, doubts)

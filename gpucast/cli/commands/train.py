@@ -14,6 +14,7 @@ def command(
     data: Annotated[
         list[str] | None, typer.Option(help="public, builtin, a source's name, or a file. Repeat for several.")
     ] = None,
+    gpu: Annotated[str | None, typer.Option(help="The device's name or spec file, if your data lacks it.")] = None,
     out: Annotated[Path, typer.Option(help="The folder for the checkpoint and the logs.")] = Path("runs/default"),
 ) -> None:
     """Train a checkpoint, or a grid of them. The same command resumes a run that was stopped."""
@@ -22,7 +23,7 @@ def command(
 
     from gpucast.gnn.config import read_config
 
-    runs = read_config(config, overrides or ())
+    runs = read_config(config, [*(overrides or ()), *([f"gpu={gpu}"] if gpu else [])])
     if data:
         runs = {name: replace(settings, data=tuple(data)) for name, settings in runs.items()}
     # Each run of a sweep is the same command with other settings, so it needs a folder of its own.
@@ -39,12 +40,12 @@ def command(
     corpora: dict[object, Corpus] = {}
     errors = {}
     for name, settings in runs.items():
-        key = settings.data, bool(settings.operator_rows), settings.operators_per_table
+        key = settings.data, settings.gpu, bool(settings.operator_rows), settings.operators_per_table
         if key not in corpora:
             with progress_bars() as show:
                 corpora[key] = load_corpus(settings, show)
-            for (source, reason), rows in sorted(corpora[key].left_out.items()):
-                print(f"Left out {rows:,} rows of {source}: {reason}", file=sys.stderr)
+            for line in corpora[key].left_out_lines():
+                print(line, file=sys.stderr)
         folder = run_folder(out, name)
         print(f"Training on {len(corpora[key]):,} rows, with logs in {folder}", file=sys.stderr)
         errors[name] = train(corpora[key], settings, folder).summary["validation_mape"]

@@ -1,0 +1,82 @@
+import json
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gpucast.cli.options import Json
+from gpucast.errors import GpucastError
+
+
+def command(
+    data: Annotated[list[str] | None, typer.Argument(help="Measurements: a crawl, a CSV or timm's output.")] = None,
+    out: Annotated[Path | None, typer.Option(help="The folder for the calibrated checkpoint.")] = None,
+    gpu: Annotated[str | None, typer.Option(help="The device's name or spec file, if the data lacks it.")] = None,
+    checkpoint: Annotated[str | None, typer.Option(help="The checkpoint to start from. Default: packaged.")] = None,
+    suggest: Annotated[
+        Path | None, typer.Option(help="Write a crawl plan (TOML) of the 20 most informative cases for --gpu instead.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Fit a checkpoint to a few measurements from your own hardware."""
+    if suggest is not None:
+        if gpu is None or data or out:
+            raise GpucastError("--suggest takes --gpu, and neither measurements nor --out.")
+        if suggest.suffix.lower() != ".toml":
+            raise GpucastError(f"--suggest writes a TOML plan, so name it plan.toml or the like, not {suggest.name}.")
+        _suggest(gpu, checkpoint, suggest, as_json)
+    elif not data or out is None:
+        raise GpucastError("Give measurements and a folder: gpucast calibrate runs.jsonl --out mine")
+    else:
+        _calibrate(data, out, gpu, checkpoint, as_json)
+
+
+def _calibrate(data: list[str], out: Path, gpu: str | None, checkpoint: str | None, as_json: bool) -> None:
+    from gpucast.dataset.load import load_measurements
+
+    rows = load_measurements(data, gpu)
+
+    from gpucast.cli.progress import progress_bars
+    from gpucast.forecast.calibrate import calibrate, sample_rows
+    from gpucast.gnn.checkpoint import INDEX, load_checkpoint, save_checkpoint
+    from gpucast.gnn.corpus import build_corpus
+
+    predictor = load_checkpoint(checkpoint)
+    if (out / INDEX).exists() and not load_checkpoint(out).calibrations:
+        raise GpucastError(f"{out} holds a trained checkpoint, which this would replace. Choose another --out.")
+    with progress_bars() as show:
+        corpus = build_corpus(sample_rows(rows), progress=show)
+    for line in corpus.left_out_lines():
+        print(line, file=sys.stderr)
+    calibrated, outcomes = calibrate(predictor, corpus)
+    save_checkpoint(calibrated, out)
+    if as_json:
+        print(json.dumps([asdict(outcome) for outcome in outcomes], indent=2))
+        return
+    for outcome in outcomes:
+        print(
+            f"{outcome.gpu}: {outcome.rows} rows. Mean error on held-out rows: "
+            f"{outcome.mape_before:.1f}% before, {outcome.mape_after:.1f}% after."
+        )
+        if outcome.mape_after > outcome.mape_before:
+            print("Warning: calibration did not help on these rows. Measure more cases, or more varied ones.")
+    print(f"Use it with --checkpoint {out}")
+
+
+def _suggest(gpu: str, checkpoint: str | None, plan: Path, as_json: bool) -> None:
+    from gpucast.files import write_atomically
+    from gpucast.forecast.suggest import plan_text, suggest_cases
+    from gpucast.gnn.checkpoint import load_checkpoint
+    from gpucast.hardware.catalogue import find_device
+
+    device = find_device(gpu)
+    cases = suggest_cases(load_checkpoint(checkpoint), device)
+    write_atomically(plan, plan_text(cases))
+    if as_json:
+        print(json.dumps([case._asdict() for case in cases], indent=2))
+        return
+    for case in cases:
+        print(f"{case.model:<30} {case.mode:<6} {case.precision:<9} batch {case.batch}")
+    print(f"Measure them on the {device.name} with: gpucast crawl --plan {plan} --out runs.jsonl")
