@@ -4,9 +4,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from gpucast.gnn.overhead import Overhead
-from gpucast.gnn.scaling.memory import gpu_graphs
+from gpucast.gnn.scaling.memory import parallel_memory
 from gpucast.graph.ir import Graph
-from gpucast.graph.memory import Lifetimes, Peak
 from gpucast.hardware.device import Device
 from gpucast.workload import MAX_BATCH, Workload
 
@@ -19,6 +18,7 @@ _PART_NAMES = {
     "autocast": "autocast",
     "temporary": "temporaries",
 }
+_MOST_INTERPOLATIONS = 8
 
 
 class Footprint(NamedTuple):
@@ -33,16 +33,12 @@ class Footprints:
 
     def __init__(self, graph: Graph, overhead: Overhead) -> None:
         self._graph, self._overhead = graph, overhead
-        self._lifetimes: dict[int, tuple[Graph, Lifetimes]] = {}
-        self._peaks: dict[tuple[object, int], Peak] = {}
+        self._needs: dict[tuple[object, int], tuple[int, int, dict[str, int]]] = {}
         self._max_batches: dict[tuple[object, int], int] = {}
 
     def at(self, device: Device, workload: Workload) -> Footprint:
-        peak = self._peak(workload, workload.batch)
-        device_bytes = self._overhead.device_bytes(peak.allocated_bytes)
-        parts = {_PART_NAMES[role]: size for role, size in peak.by_role.items()}
-        parts["overhead"] = device_bytes - peak.allocated_bytes
-        return Footprint(peak.allocated_bytes, device_bytes, parts, device_bytes <= device.usable_memory_bytes)
+        allocated_bytes, device_bytes, parts_bytes = self._need(workload, workload.batch)
+        return Footprint(allocated_bytes, device_bytes, dict(parts_bytes), device_bytes <= device.usable_memory_bytes)
 
     def max_batch(self, device: Device, workload: Workload) -> int | None:
         """0 if no batch fits, and None if the graph holds for one batch only."""
@@ -50,28 +46,42 @@ class Footprints:
             return None
         key = _sharing(workload), device.usable_memory_bytes
         if key not in self._max_batches:
-            # A pipeline's batch is a whole number of micro-batches.
-            unit = workload.micro_batches or 1
-            fits, too_large = 0, MAX_BATCH // unit + 1
-            while too_large - fits > 1:
-                middle = min(max(1, 16 * fits), (fits + too_large) // 2)
-                needed_bytes = self._overhead.device_bytes(self._peak(workload, middle * unit).allocated_bytes)
-                fits, too_large = (middle, too_large) if needed_bytes <= key[1] else (fits, middle)
-            self._max_batches[key] = fits * unit
+            self._max_batches[key] = self._search(workload, device.usable_memory_bytes)
         return self._max_batches[key]
 
-    def _peak(self, workload: Workload, batch: int) -> Peak:
-        key = _sharing(workload), batch
-        if key not in self._peaks:
-            shares = gpu_graphs(self._graph, replace(workload, batch=batch))
-            peaks = (self._lifetimes_of(graph).peak(size) for graph, size in shares)
-            self._peaks[key] = max(peaks, key=lambda peak: peak.allocated_bytes)
-        return self._peaks[key]
+    def _search(self, workload: Workload, usable_bytes: int) -> int:
+        # A pipeline's batch is a whole number of micro-batches.
+        unit = (workload.micro_batches or 1) if workload.strategy == "pipeline" else 1
 
-    def _lifetimes_of(self, graph: Graph) -> Lifetimes:
-        if id(graph) not in self._lifetimes:
-            self._lifetimes[id(graph)] = graph, Lifetimes(graph)  # keeping the graph keeps its id unique
-        return self._lifetimes[id(graph)][1]
+        def spare_bytes(count: int) -> int:
+            return usable_bytes - self._need(workload, count * unit)[1]
+
+        if spare_bytes(1) < 0:
+            return 0
+        fits, too_large = 1, MAX_BATCH // unit
+        if spare_bytes(too_large) >= 0:
+            return too_large * unit
+        # Memory is nearly linear in the batch, so a few secant steps find the edge. Bisection is the safety net.
+        last, before, steps = fits, too_large, 0
+        while too_large - fits > 1:
+            slope = (spare_bytes(before) - spare_bytes(last)) / (last - before)
+            if slope > 0 and steps < _MOST_INTERPOLATIONS:
+                guess = min(max(last + int(spare_bytes(last) // slope), fits + 1), too_large - 1)
+            else:
+                guess = (fits + too_large) // 2
+            fits, too_large = (guess, too_large) if spare_bytes(guess) >= 0 else (fits, guess)
+            last, before, steps = guess, last, steps + 1
+        return fits * unit
+
+    def _need(self, workload: Workload, batch: int) -> tuple[int, int, dict[str, int]]:
+        key = _sharing(workload), batch
+        if key not in self._needs:
+            peak = parallel_memory(self._graph, workload if batch == workload.batch else replace(workload, batch=batch))
+            device_bytes = self._overhead.device_bytes(peak.allocated_bytes)
+            parts_bytes = {_PART_NAMES[role]: size for role, size in peak.by_role.items()}
+            parts_bytes["overhead"] = device_bytes - peak.allocated_bytes
+            self._needs[key] = peak.allocated_bytes, device_bytes, parts_bytes
+        return self._needs[key]
 
 
 def _sharing(workload: Workload) -> object:

@@ -50,7 +50,7 @@ class Subject:
         """The batch where none is asked for."""
         if self._module is None:
             return example_batch(self._recipe)
-        from gpucast.graph.capture import inputs_batch
+        from gpucast.graph.example import inputs_batch
 
         return inputs_batch(self._args, self._kwargs)
 
