@@ -17,25 +17,28 @@ from torch import Tensor
 from gpucast.graph.on_cpu import RECURRENT_MODES
 from gpucast.graph.rewrites import REWRITES
 from gpucast.graph.tracer import Tracer
+from gpucast.graph.trees import map_tensors
 
 _KEY = torch._C.DispatchKey.AutocastIPU
 
 # The lists of ATen/autocast_mode.h.
 _LISTS = {
-    "lower": """_convolution _convolution.deprecated conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d.input
-        conv_transpose3d.input convolution prelu addmm addmv addr matmul einsum mm mv linalg_vecdot linear addbmm baddbmm
-        bmm chain_matmul linalg_multi_dot lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell scaled_dot_product_attention """
+    "lower": """_convolution _convolution.deprecated conv1d conv2d conv3d conv_tbc cudnn_convolution
+        cudnn_convolution_transpose conv_transpose1d conv_transpose2d.input conv_transpose3d.input convolution
+        prelu addmm addmv addr matmul einsum mm mv linalg_vecdot linear addbmm baddbmm bmm chain_matmul
+        linalg_multi_dot lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell scaled_dot_product_attention """
     + " ".join(f"{mode}.input {mode}.data" for mode in RECURRENT_MODES),
     "float32": """acos asin cosh erfinv exp expm1 log log10 log2 log1p reciprocal rsqrt sinh tan pow.Tensor_Scalar
         pow.Tensor_Tensor pow.Scalar softplus layer_norm native_layer_norm rms_norm group_norm frobenius_norm.dim
         nuclear_norm nuclear_norm.dim cosine_similarity poisson_nll_loss cosine_embedding_loss nll_loss nll_loss2d
-        hinge_embedding_loss kl_div l1_loss smooth_l1_loss huber_loss mse_loss margin_ranking_loss multilabel_margin_loss
-        soft_margin_loss triplet_margin_loss multi_margin_loss binary_cross_entropy_with_logits dist pdist cdist renorm
-        logsumexp upsample_nearest1d _upsample_nearest_exact1d upsample_nearest2d _upsample_nearest_exact2d
-        upsample_nearest3d _upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d _upsample_bilinear2d_aa
+        hinge_embedding_loss kl_div l1_loss smooth_l1_loss huber_loss mse_loss margin_ranking_loss
+        multilabel_margin_loss soft_margin_loss triplet_margin_loss multi_margin_loss
+        binary_cross_entropy_with_logits linalg_matrix_sqrth dist pdist cdist renorm logsumexp upsample_nearest1d
+        _upsample_nearest_exact1d upsample_nearest2d _upsample_nearest_exact2d upsample_nearest3d
+        _upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d _upsample_bilinear2d_aa
         upsample_trilinear3d upsample_bicubic2d _upsample_bicubic2d_aa norm.Scalar norm.ScalarOpt_dim""",
-    "float32_result": """prod prod.dim_int softmax.int log_softmax.int cumprod cumsum linalg_vector_norm linalg_matrix_norm
-        linalg_matrix_norm.str_ord sum sum.dim_IntList""",
+    "float32_result": """prod prod.dim_int softmax.int log_softmax.int cumprod cumsum linalg_vector_norm
+        linalg_matrix_norm linalg_matrix_norm.str_ord sum sum.dim_IntList""",
     "widest": "addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put tensordot scatter_add",
 }
 POLICIES = {name: policy for policy, names in _LISTS.items() for name in names.split()}
@@ -54,6 +57,8 @@ _state = _State()
 def as_cuda(tracer: Tracer, autocast_dtype: torch.dtype | None) -> Iterator[None]:
     """Autocast's state is CUDA's own, which a model can read and change as usual."""
     _install()
+    if hasattr(torch.ops.torchvision, "nms"):
+        _install_torchvision()
     _state.tracer, _state.casts = tracer, {}
     enabled, dtype = torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
     torch.set_autocast_enabled("cuda", autocast_dtype is not None)
@@ -82,6 +87,20 @@ def _install() -> list[torch.library.Library]:
         handler = functools.partial(_handle, op, POLICIES.get(name), REWRITES.get(name))
         handled.impl(name, handler, _KEY.name, with_keyset=True)
     return [others, handled]  # the handlers last as long as these do
+
+
+@functools.cache
+def _install_torchvision() -> torch.library.Library:
+    library = torch.library.Library("torchvision", "IMPL")
+    for name in ("nms", "roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool", "deform_conv2d"):
+        handler = functools.partial(_in_float32, getattr(torch.ops.torchvision, name).default)
+        library.impl(name, handler, _KEY.name, with_keyset=True)
+    return library
+
+
+def _in_float32(op: Any, keys: Any, /, *args: Any) -> Any:
+    """torchvision's operators compute in float32 under autocast, and return their input's dtype."""
+    return map_tensors(lambda x: _cast(x, args[0].dtype), _handle(op, "float32", None, keys, *args))
 
 
 def _handle(op: Any, policy: str | None, rewrite: Callable | None, keys: Any, /, *args: Any, **kwargs: Any) -> Any:

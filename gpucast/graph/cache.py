@@ -1,4 +1,4 @@
-"""Graphs on disk, as compressed JSON. An entry that cannot be read is a miss, and one that cannot be written is skipped."""
+"""Graphs on disk, as compressed JSON. An unreadable entry is a miss, and an unwritable one is skipped."""
 
 import contextlib
 import json

@@ -109,8 +109,9 @@ def _trace(example: Example, workload: Workload, batch: int | None) -> Graph:
         with undisturbed(), torch.inference_mode(False), contextlib.ExitStack() as stack:
             module = materialised(example)
             args, kwargs = with_batch(example, batch, input_twin)
-            stack.enter_context(twins.lent_to(module))
-            stack.enter_context(patched(tracer.warn))
+            stack.callback(twins.take_back)
+            twins.lend(module)
+            stack.enter_context(patched(tracer.warn, twins.adopt))
             stack.callback(tracer.stop)
             training = workload.mode == "train"
             if example.stand_in or module.training != training:  # or else layers that the user froze stay so
@@ -122,6 +123,10 @@ def _trace(example: Example, workload: Workload, batch: int | None) -> Graph:
     except GpucastError:
         raise
     except Exception as error:
+        if "expected device cpu but got meta" in str(error):
+            raise GpucastError(
+                f"{example.name} trains a tensor that is neither its attribute nor its input. Make it a parameter."
+            ) from error
         inputs = f"its input ({', '.join(shapes[:4])})" if shapes else "its input, which holds no tensor"
         raise GpucastError(f"{example.name} fails on {inputs}: {describe_error(error)}") from error
     return assemble(tracer, twins, gradients, backward_start, workload, batch)

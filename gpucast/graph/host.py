@@ -22,9 +22,9 @@ class HostTensors:
                 tensor.grad = None
         for index, _ in mutated_arguments(op):
             target = args[index] if index < len(args) else None
-            if isinstance(target, Tensor) and not target.is_meta and torch.Tag.inplace_view not in op.tags:
-                if id(target) not in self._contents:
-                    self._contents[id(target)] = target, target.clone()
+            changes = isinstance(target, Tensor) and not target.is_meta and torch.Tag.inplace_view not in op.tags
+            if changes and target is not None and id(target) not in self._contents:
+                self._contents[id(target)] = target, target.clone()
 
     def restore(self) -> None:
         for tensor, gradient in self._gradients.values():

@@ -16,23 +16,26 @@ _NAMES: dict[Kind, str] = {
     "layer_norm": "native_layer_norm fused_rms_norm weight_norm_interface",
     "group_norm": "native_group_norm",
     "softmax": "softmax log_softmax safe_softmax",
-    "pool": "max_pool max_pool_with_indices avg_pool adaptive_avg_pool adaptive_max_pool max_unpool fractional_max_pool",
-    "reduce": """sum nansum mean prod var std var_mean std_mean max min amax amin aminmax argmax argmin any all norm
-        linalg_vector_norm logsumexp cumsum cumprod cummax cummin logcumsumexp count_nonzero nll_loss mse_loss
-        smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits soft_margin_loss histc bincount
-        trace equal is_all_true is_any_true renorm""",
+    "pool": """max_pool max_pool_with_indices avg_pool adaptive_avg_pool adaptive_max_pool max_unpool
+        fractional_max_pool""",
+    "reduce": """sum nansum mean prod var std var_mean std_mean max min amax amin aminmax argmax argmin any all
+        norm linalg_vector_norm logsumexp cumsum cumprod cummax cummin logcumsumexp count_nonzero nll_loss mse_loss
+        smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits soft_margin_loss histc
+        bincount trace equal is_all_true is_any_true renorm""",
     "elementwise": """hardswish hardsigmoid hardtanh gelu silu mish elu celu leaky_relu prelu_kernel softplus glu
         log_sigmoid threshold hardshrink softshrink rrelu_with_noise masked_fill where tril triu floor_divide rsub
         complex polar isin bucketize searchsorted addr linalg_cross thnn_fused_lstm_cell thnn_fused_gru_cell""",
-    "copy": """clone copy to_copy constant_pad_nd reflection_pad replication_pad roll flip repeat pixel_shuffle rot90
-        pixel_unshuffle channel_shuffle slice select diagonal as_strided slice_scatter select_scatter diag_embed
-        pack_padded_sequence""",
+    "copy": """clone copy to_copy constant_pad_nd reflection_pad replication_pad roll flip repeat pixel_shuffle
+        rot90 pixel_unshuffle channel_shuffle slice select diagonal as_strided slice_scatter select_scatter
+        diag_embed pack_padded_sequence""",
     "concat": "cat stack block_diag",
     "index": """index unsafe_index index_select gather take embedding embedding_dense embedding_bag index_put
-        embedding_bag_forward_only index_put_impl unsafe_index_put index_add index_copy index_fill index_reduce scatter
-        scatter_add scatter_reduce masked_select masked_scatter put im2col col2im unfold nonzero repeat_interleave""",
+        embedding_bag_forward_only index_put_impl unsafe_index_put index_add index_copy index_fill index_reduce
+        scatter scatter_add scatter_reduce masked_select masked_scatter put im2col col2im unfold nonzero
+        repeat_interleave""",
     "resample": """upsample_nearest upsample_nearest_exact upsample_linear upsample_bilinear upsample_trilinear
-        upsample_bicubic upsample_bilinear_aa upsample_bicubic_aa grid_sampler affine_grid_generator roi_align roi_pool""",
+        upsample_bicubic upsample_bilinear_aa upsample_bicubic_aa grid_sampler affine_grid_generator roi_align
+        roi_pool""",
     "sort": "sort topk kthvalue median mode unique2 unique_dim unique_consecutive nms",
     "fill": """fill zero zeros ones full zeros_like ones_like full_like new_zeros new_ones new_full arange linspace
         logspace eye scalar_tensor tril_indices triu_indices""",

@@ -139,7 +139,7 @@ def _convolution(plan: _Planner) -> None:
     x, weight, bias, _, _, dilation, transposed, _, groups = plan.call.args
     last, result = conv_is_channels_last(x, weight), plan.first_output
     reads = [plan.densify(0, last), plan.densify(1, last)]
-    # PyTorch's own depthwise kernel adds the bias itself. cuDNN's takes over in channels-last and for small fp16 filters.
+    # PyTorch's own depthwise kernel adds the bias itself. cuDNN takes channels-last and small fp16 filters.
     small = x.dtype == torch.float16 and max(dilation) == 1 and weight.shape[2:] in ((1, 1), (3, 3), (5, 5))
     native = 1 < groups == x.shape[1] and not (transposed or last or small)
     plan.launch(plan.call.op, [*reads, 2] if bias and native else reads, [result])

@@ -108,7 +108,7 @@ _PATCHES: list[tuple[Any, str, Callable]] = [
 
 
 @contextlib.contextmanager
-def patched(warn: Callable[[str], None]) -> Iterator[None]:
+def patched(warn: Callable[[str], None], adopt: Callable[[torch.nn.Module], None]) -> Iterator[None]:
     """Other threads keep the original behaviour, and one trace runs at a time."""
     thread = threading.get_ident()
     _device_constructors()  # PyTorch remembers these functions, and must not remember ours
@@ -117,6 +117,10 @@ def patched(warn: Callable[[str], None]) -> Iterator[None]:
         if tensor.is_meta:
             warn(HOST_COPY_WARNING)
         return tensor
+
+    def call_stranger(original: Callable, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        adopt(module)
+        return original(module, *args, **kwargs)
 
     def wrap(original: Callable, patch: Callable) -> Callable:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -131,7 +135,7 @@ def patched(warn: Callable[[str], None]) -> Iterator[None]:
         if "torch._dynamo" in sys.modules:  # without it, nothing has been compiled
             undo.enter_context(torch.compiler.set_stance("force_eager"))
         undo.enter_context(torch.jit.optimized_execution(False))
-        for owner, name, patch in (*_PATCHES, (Tensor, "cpu", to_host)):
+        for owner, name, patch in (*_PATCHES, (Tensor, "cpu", to_host), (torch.nn.Module, "_call_impl", call_stranger)):
             original = getattr(owner, name)
             if name in vars(owner):
                 undo.callback(setattr, owner, name, original)

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 from collections import UserDict, deque
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -13,27 +14,18 @@ MAX_DEPTH = 32
 PLAIN = frozenset({int, float, bool, str, type(None)})
 
 
-def map_tensors(
-    change: Callable[[Tensor], Any], value: Any, on_module: Callable[[nn.Module], None] | None = None
-) -> Any:
+def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
     """A copy of the containers in `value`, with `change` applied to each tensor. Anything else is shared."""
-    entered: set[int] = set()
+    return _visit(change, (), value)
 
-    def visit(item: Any) -> Any:
-        if isinstance(item, Tensor):
-            return change(item)
-        if type(item) in PLAIN or id(item) in entered or len(entered) > MAX_DEPTH:
-            return item
-        if isinstance(item, nn.Module):
-            if on_module:
-                on_module(item)
-            return item
-        entered.add(id(item))
-        result = _map_children(visit, item)
-        entered.remove(id(item))
-        return result
 
-    return visit(value)
+def _visit(change: Callable[[Tensor], Any], parents: tuple[int, ...], value: Any) -> Any:
+    # Not a closure: one that calls itself is a reference cycle, and would keep tensors alive past their time.
+    if isinstance(value, Tensor):
+        return change(value)
+    if type(value) in PLAIN or isinstance(value, nn.Module) or id(value) in parents or len(parents) > MAX_DEPTH:
+        return value
+    return _map_children(functools.partial(_visit, change, (*parents, id(value))), value)
 
 
 def _map_children(visit: Callable[[Any], Any], value: Any) -> Any:

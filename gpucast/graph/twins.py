@@ -2,11 +2,12 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+import itertools
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 from gpucast.graph.batching import NotAffine
 from gpucast.graph.calls import Spec, dense, spec_of
@@ -17,6 +18,7 @@ from gpucast.graph.values import Refusal
 from gpucast.workload import Workload
 
 _CASTS = {"fp16": torch.float16, "bf16": torch.bfloat16}
+_CALL = nn.Module._call_impl
 _BOOKKEEPING = frozenset(vars(nn.Module()))
 _WEIGHT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -25,6 +27,8 @@ class Twins:
     def __init__(self, tracer: Tracer, workload: Workload) -> None:
         self._tracer, self._workload = tracer, workload
         self._made: dict[int, Tensor] = {}  # by the original's id, so that shared weights stay shared
+        self._lent: set[int] = set()
+        self._undo = contextlib.ExitStack()
         self.parameters: dict[str, Tensor] = {}
 
     def twin(
@@ -46,7 +50,8 @@ class Twins:
             twin = self.parameters[name] = nn.Parameter(twin, original.requires_grad)
         elif original.requires_grad:
             twin.requires_grad_()
-        self._tracer.buffer(twin, role).source = name, original, spec
+        buffer = self._tracer.buffer(twin, role)
+        buffer.source, buffer.born = (name, original, spec), 0
         self._made[id(original)] = twin
         return twin
 
@@ -61,24 +66,29 @@ class Twins:
         )
         return dense(shape, dtype, last)
 
-    @contextlib.contextmanager
-    def lent_to(self, model: nn.Module) -> Iterator[None]:
-        """Each module works on a copy of its attributes meanwhile, so whatever `forward` changes is dropped."""
-        waiting, lent = list(model.named_modules()), set()
-        with contextlib.ExitStack() as undo:
-            for path, module in waiting:  # grows by the modules that are kept in plain lists and dictionaries
-                if id(module) in lent:
-                    continue
-                lent.add(id(module))
-                if isinstance(module, torch.jit.ScriptModule):
-                    self._lend_to_script(module, path, undo)
-                else:
-                    attributes = self._attributes(module, path, waiting)
-                    undo.callback(object.__setattr__, module, "__dict__", vars(module))
-                    object.__setattr__(module, "__dict__", attributes)
-            yield
+    def lend(self, model: nn.Module, prefix: str = "") -> None:
+        """Each module works on a copy of its attributes until `take_back`, so what `forward` changes is dropped."""
+        for path, module in list(model.named_modules(prefix=prefix)):
+            if id(module) in self._lent:
+                continue
+            self._lent.add(id(module))
+            if isinstance(module, torch.jit.ScriptModule):
+                self._lend_to_script(module, path)
+            else:
+                attributes = self._attributes(module, path)
+                self._undo.callback(object.__setattr__, module, "__dict__", vars(module))
+                object.__setattr__(module, "__dict__", attributes)
 
-    def _attributes(self, module: nn.Module, path: str, waiting: list[tuple[str, nn.Module]]) -> dict[str, Any]:
+    def adopt(self, module: nn.Module) -> None:
+        """Lend to a module that the model calls without having registered it, such as one in a plain list."""
+        if id(module) not in self._lent and any(True for _ in itertools.chain(module.parameters(), module.buffers())):
+            with _disable_current_modes():
+                self.lend(module, f"{self._tracer.module}.{type(module).__name__}".lstrip("."))
+
+    def take_back(self) -> None:
+        self._undo.close()
+
+    def _attributes(self, module: nn.Module, path: str) -> dict[str, Any]:
         attributes = dict(vars(module))
         prefix = f"{path}." if path else ""
         for group in ("_parameters", "_buffers"):
@@ -87,31 +97,24 @@ class Twins:
                 for name, tensor in attributes[group].items()
             }
         for name, value in vars(module).items():
-            if type(value) not in PLAIN and name not in _BOOKKEEPING:
-                attributes[name] = self._attribute(value, prefix + name, waiting)
+            if name not in _BOOKKEEPING and not _is_plain(value):
+                attributes[name] = map_tensors(functools.partial(self.twin, role="weight", name=prefix + name), value)
         attributes["_modules"] = dict(attributes["_modules"])
         attributes["_non_persistent_buffers_set"] = set(attributes["_non_persistent_buffers_set"])
         # Calling a module goes through this attribute, which costs less than hooks and sets `Module.compile` aside.
-        attributes["_compiled_call_impl"] = functools.partial(self._tracer.within, path, module._call_impl)
+        attributes["_compiled_call_impl"] = functools.partial(self._tracer.within, path, _CALL, module)
         if isinstance(module, nn.TransformerEncoder):
             attributes["use_nested_tensor"] = False  # padding is priced like any other token
         return attributes
 
-    def _attribute(self, value: Any, path: str, waiting: list[tuple[str, nn.Module]]) -> Any:
-        if type(value) is tuple and all(type(item) in PLAIN for item in value):
-            return value
-
-        def on_module(module: nn.Module) -> None:
-            waiting.extend(module.named_modules(prefix=f"{path}.{len(waiting)}"))
-
-        return map_tensors(lambda tensor: self.twin(tensor, "weight", path), value, on_module)
-
-    def _lend_to_script(self, module: Any, path: str, undo: contextlib.ExitStack) -> None:
+    def _lend_to_script(self, module: Any, path: str) -> None:
         """TorchScript keeps its attributes in C++."""
-        undo.callback(module._c.setattr, "training", module.training)
-        for is_parameter, named in ((True, module.named_parameters), (False, module.named_buffers)):
+        self._undo.callback(module._c.setattr, "training", module.training)
+        for trainable, named in ((True, module.named_parameters), (False, module.named_buffers)):
             for name, tensor in list(named(recurse=False)):
-                undo.callback(module._c.setattr, name, tensor)
-                module._c.setattr(
-                    name, self.twin(tensor, "weight", f"{path}.{name}".lstrip("."), parameter=is_parameter)
-                )
+                self._undo.callback(module._c.setattr, name, tensor)
+                module._c.setattr(name, self.twin(tensor, "weight", f"{path}.{name}".lstrip("."), parameter=trainable))
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) in PLAIN or (type(value) is tuple and PLAIN.issuperset(map(type, value)))

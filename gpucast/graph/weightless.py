@@ -16,13 +16,13 @@ T = TypeVar("T")
 MAX_WEIGHTS = 50_000
 _MAX_REAL_ELEMENTS = 2**16
 _FILLERS = {torch.zeros, torch.ones, torch.randn, torch.rand}
-_INITIALISERS = """uniform_ normal_ trunc_normal_ kaiming_uniform_ kaiming_normal_ constant_ fill_ zero_ erfinv_ mul_ div_
-    add_ clamp_ copy_"""
+_INITIALISERS = """uniform_ normal_ trunc_normal_ kaiming_uniform_ kaiming_normal_ constant_ fill_ zero_ erfinv_
+    mul_ div_ add_ clamp_ copy_"""
 _SKIPPED = frozenset(_INITIALISERS.split())
 
 
 class _Weightless(TorchFunctionMode):
-    """Weights go to the meta device. Small tensors stay real, since constructors compute widths and indices with them."""
+    """Weights go to the meta device. Small tensors stay real, since constructors compute widths with them."""
 
     weights = 0
 

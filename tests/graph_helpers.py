@@ -1,0 +1,39 @@
+"""Shorthands for the tests of graph capture."""
+
+from collections import Counter
+
+from torch import nn
+
+from gpucast.graph.capture import capture_module, inputs_batch
+from gpucast.workload import Workload
+
+
+class Function(nn.Module):
+    """A module whose forward pass is `function(self, *inputs)`, with `parts` as its attributes."""
+
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.function = function
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, *args, **kwargs):
+        return self.function(self, *args, **kwargs)
+
+
+def graph_of(module, *args, kwargs=None, scalable=False, **workload):
+    workload = {"batch": inputs_batch(args, kwargs), **workload}
+    return capture_module(module, args, kwargs, Workload(**workload), scalable)
+
+
+def kernels_of(graph, phase=None):
+    kernels = [graph.kernels[node.kernel] for node in graph.nodes]
+    return [kernel for kernel in kernels if phase in (None, kernel.phase)]
+
+
+def ops_of(graph, phase=None):
+    return [kernel.op.removeprefix("aten.") for kernel in kernels_of(graph, phase)]
+
+
+def kinds_of(graph, phase=None):
+    return Counter(kernel.kind for kernel in kernels_of(graph, phase))
