@@ -1,31 +1,19 @@
 """HKBU's Horovod benchmark: three models on up to 32 RTX 2080 Ti GPUs, over three networks."""
 
-import json
 from collections.abc import Iterator
 
+from gpucast.dataset import bert
 from gpucast.dataset.fetch import PinnedFile
 from gpucast.dataset.record import Measurement, Protocol
 from gpucast.dataset.source import LeftOut, Source
-from gpucast.dataset.sources.lambda_labs import BERT_LARGE
 from gpucast.graph.recipe import Recipe
 from gpucast.hardware.catalogue import find_device
 from gpucast.workload import Workload
 
-
-def _pretraining(config: dict[str, int]) -> Recipe:
-    return Recipe(
-        model="transformers:bert",
-        head="BertForPreTraining",
-        config=json.dumps({**config, "vocab_size": 30528}, sort_keys=True),
-        seq_len=64,
-        attention="explicit",
-    )
-
-
 _RECIPES = {
     "ResNet-50": Recipe(model="torchvision:resnet50", size=224),
-    "BERT-Base": _pretraining({}),
-    "BERT-Large": _pretraining(BERT_LARGE),
+    "BERT-Base": bert.recipe("BertForPreTraining", 64, vocab_size=30528),
+    "BERT-Large": bert.recipe("BertForPreTraining", 64, vocab_size=30528, **bert.LARGE),
 }
 _NETWORKS = {
     "10GbE with TCP/IP": "ethernet-10g",

@@ -1,11 +1,11 @@
 """Lambda's training benchmark: ResNet-50 and BERT on 1 to 16 GPUs of one node, in three generations of tables."""
 
 import csv
-import json
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from gpucast.dataset import bert
 from gpucast.dataset.fetch import PinnedFile
 from gpucast.dataset.record import Measurement, Protocol
 from gpucast.dataset.source import LeftOut, Source
@@ -15,24 +15,11 @@ from gpucast.hardware.device import Device
 from gpucast.hardware.links import find_link
 from gpucast.workload import Precision, Workload
 
-BERT_LARGE = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16, "num_hidden_layers": 24}
-
-
-def _squad(config: dict[str, int]) -> Recipe:
-    return Recipe(
-        model="transformers:bert",
-        head="BertForQuestionAnswering",
-        config=json.dumps(config, sort_keys=True),
-        seq_len=384,
-        attention="explicit",
-    )
-
-
 # The other columns are NVIDIA's own networks, which no library builds.
 _RECIPES = {
     "resnet50": Recipe(model="torchvision:resnet50", size=224),
-    "bert_base_squad": _squad({}),
-    "bert_large_squad": _squad(BERT_LARGE),
+    "bert_base_squad": bert.recipe(),
+    "bert_large_squad": bert.recipe(**bert.LARGE),
 }
 _V0_COMMIT = "2c0af45b4869fa867e0fe5dfa0416463c58238f2"
 

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from gpucast.dataset import bert
 from gpucast.dataset.fetch import PinnedFile
 from gpucast.dataset.record import Measurement, Protocol
 from gpucast.dataset.source import Source
@@ -32,10 +33,7 @@ _CLUSTERS = {
 }
 _MODELS: dict[str, tuple[Recipe, Optimizer]] = {
     "imagenet": (Recipe(model="torchvision:resnet50", size=224), "sgd"),
-    "bert": (
-        Recipe(model="transformers:bert", head="BertForQuestionAnswering", seq_len=384, attention="explicit"),
-        "adamw",
-    ),
+    "bert": (bert.recipe(), "adamw"),
     "cifar10": (Recipe(model="gpucast.graph.zoo:cifar_resnet18"), "sgd"),
 }
 _FILE = re.compile(r"traces/(?P<model>\w+)/(?:placements|scalability)-(?P<cluster>[a-z]+)(?:-ext)?\.csv$")
