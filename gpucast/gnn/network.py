@@ -25,7 +25,15 @@ SCALES = ("all", "compute", "tensor_cores", "issue", "memory", "launch")
 SYSTEM_TERMS = ("host", "device", "upload", "loader")
 
 # For compute, waves, issue, memory and launch: the least, the starting and the greatest multiple of the roof.
-_BOUNDS = torch.tensor([(1, 1.8, 100), (0.003, 0.15, 4), (0.1, 3, 500), (0.9, 1.25, 30), (0.4, 1.2, 20)]).log().T
+_BOUNDS = (
+    torch.tensor(
+        [(1, 1.8, 100), (0.003, 0.15, 4), (0.1, 3, 500), (0.9, 1.25, 30), (0.4, 1.2, 20)],
+        dtype=torch.float32,
+        device="cpu",
+    )
+    .log()
+    .T
+)
 _LAUNCH_MS = 0.002
 _DISPATCH_MS = 0.012
 _VIEW_MS = 0.002
@@ -147,7 +155,7 @@ class Network(nn.Module):
         pair_host_ms = pair_host_ms + batch.node_views[node] * eager * (_VIEW_MS * view.exp())
 
         def total(pair_ms: Tensor) -> Tensor:
-            return torch.zeros(len(batch.spec)).index_add(0, setting, pair_ms * batch.node_count[node])
+            return pair_ms.new_zeros(len(batch.spec)).index_add(0, setting, pair_ms * batch.node_count[node])
 
         terms = self.source_terms(batch.numbers[:, 2]) + self.system_terms(batch.numbers[:, 3])
         host_factor, device_factor, upload_factor, loader_factor = terms.exp().T

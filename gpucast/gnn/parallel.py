@@ -1,5 +1,6 @@
 """Independent jobs spread over processes, one thread each."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -33,6 +34,7 @@ def run_all(function: Callable[..., Result], jobs: Sequence[tuple[Any, ...]], wo
 
 def _start_worker() -> None:
     torch.set_num_threads(1)
+    gc.set_threshold(50_000, 20, 100)  # a full collection walks every object of torch and timm, for little gain
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_end_with_parent, daemon=True).start()
 

@@ -10,12 +10,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from gpucast.dataset.record import Measurement
 from gpucast.dataset.sources.allreduce import AllReduce
 from gpucast.gnn.scaling.collectives import Ring, to_columns
-from gpucast.gnn.scaling.head import LEARNED, ScalingHead, Steps
+from gpucast.gnn.scaling.head import LEARNED, DataParallel, Distributed, ScalingHead, Steps
 from gpucast.gnn.scaling.strategies import parallel_step, part_of, ring_of
 from gpucast.gnn.scaling.summary import probe_table, summarize
 from gpucast.gnn.step import StepTime
@@ -26,8 +26,8 @@ _STEPS = 200
 _LEARNING_RATE = 0.06
 _ROWS_PER_GROUP = 120
 _HUBER = 0.05
-_PRIOR_WEIGHT = 0.02
-_CONTEXT_WEIGHT = 0.05
+_PRIOR_WEIGHT = 0.1
+_CONTEXT_WEIGHT = 0.1
 _ALL_REDUCE_WEIGHT = 10.0
 # Without a measured one-GPU time, the network's own error is in the label.
 _UNPAIRED_WEIGHT = 0.3
@@ -61,13 +61,13 @@ def fit_scaling(
     for index, strategy in enumerate(LEARNED):
         taught, held = ([case for case in part if _teaches(case, strategy)] for part in (cases, validation_cases))
         part = getattr(head, strategy)
-        losses = [lambda part=part: _PRIOR_WEIGHT * part.penalty() + _CONTEXT_WEIGHT * part.context.penalty()]
+        losses = []
         if taught:
             losses.append(_step_loss(head, strategy, taught, seed))
             head.measured_gpus[index] = max(case.measurement.workload.gpus for case in taught)
         if strategy == "ddp" and tables_loss:
             losses.append(tables_loss)
-        if len(losses) > 1:
+        if losses:
             _descend(part, losses, _step_loss(head, strategy, held, seed) if taught and held else None)
     return head.eval().requires_grad_(False)
 
@@ -167,14 +167,17 @@ def _all_reduce_loss(head: ScalingHead, rows: Sequence[AllReduce]) -> Callable[[
     return lambda: _error(head.ddp.collectives(rings).all_reduce_ms(size_bytes), measured_ms, weights)
 
 
-def _descend(part: nn.Module, losses: Sequence[Callable[[], Tensor]], validate: Callable[[], Tensor] | None) -> None:
+def _descend(
+    part: Distributed | DataParallel, losses: Sequence[Callable[[], Tensor]], validate: Callable[[], Tensor] | None
+) -> None:
     optimizer = torch.optim.Adam(part.parameters(), _LEARNING_RATE, betas=(0.9, 0.99))
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, _STEPS)
     best_loss, best = math.inf, None
     for step in range(1, _STEPS + 1):
         optimizer.zero_grad()
         with torch.enable_grad():
-            torch.stack([loss() for loss in losses]).sum().backward(inputs=list(part.parameters()))
+            prior = _PRIOR_WEIGHT * part.penalty() + _CONTEXT_WEIGHT * part.context.penalty()
+            sum((loss() for loss in losses), prior).backward(inputs=list(part.parameters()))
         optimizer.step()
         schedule.step()
         # Before the halfway point the steps are so large that a good score is luck.

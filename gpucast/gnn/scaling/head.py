@@ -143,7 +143,7 @@ class Distributed(nn.Module):
 
     def alone_ms(self, step: Columns) -> Tensor:
         """One GPU's step, with the harness where there is one."""
-        return sum(self._parts_ms(step), torch.zeros(()))
+        return torch.add(*self._parts_ms(step))
 
     def forward(self, steps: Steps, scale: Tensor | float = 1.0) -> Scaled:
         """`scale` multiplies the one-GPU step. Training sets it to the measured one, so that it learns ratios."""

@@ -20,7 +20,7 @@ def parallel_memory(graph: Graph, workload: Workload) -> Peak:
         return _lifetimes(graph, strategy, gpus, accumulates).peak(workload.batch)
     count, size = micro_batches(workload)
     share = size / workload.batch if graph.only_batch else 1
-    stages = _stages(graph, gpus, min(count * workload.accumulate, gpus), share)
+    stages = _stages(graph, gpus, count, workload.accumulate, share)
     return max((stage.peak(size) for stage in stages), key=lambda peak: peak.allocated_bytes)
 
 
@@ -94,7 +94,7 @@ def _tensor(graph: Graph, gpus: int) -> Graph:
 
 
 @per_graph
-def _stages(graph: Graph, gpus: int, in_flight: int, batch_share: float) -> list[Lifetimes]:
+def _stages(graph: Graph, gpus: int, count: int, accumulate: int, batch_share: float) -> list[Lifetimes]:
     """Forward and backward passes alternate (1F1B), so each stage keeps one micro-batch fewer than the one before.
 
     `batch_share` shrinks the activations of a graph that holds for the whole batch only.
@@ -103,6 +103,7 @@ def _stages(graph: Graph, gpus: int, in_flight: int, batch_share: float) -> list
     stage_of_node = stages[units.of_node]
     # Each stage that reads a tied weight has a copy of it.
     state_shares = np.minimum(np.bincount(stages, units.weight_share) * units.repeats, 1)
+    in_flight = count * accumulate
     trains = outline(graph).backward.any()
 
     def held_by(stage: int) -> Graph:
@@ -110,7 +111,7 @@ def _stages(graph: Graph, gpus: int, in_flight: int, batch_share: float) -> list
             if _is_state(graph, storage):
                 return state_shares[stage]
             if storage.role == "input":
-                return batch_share * (stage == 0)
+                return batch_share * count * (stage == 0)
             if stage_of_node[storage.born] != stage:
                 return 0
             if storage.role == "autocast":

@@ -100,7 +100,7 @@ def layers(graph: Graph) -> Layers:
     homes: dict[str, set[int]] = {}
     for i in forward:
         homes.setdefault(graph.nodes[i].module, set()).add(of_node[i])
-    for i in np.flatnonzero(shape.backward):
+    for i in np.flatnonzero(shape.backward).tolist():
         home = homes.get(graph.nodes[i].module, ())
         of_node[i] = min(home) if len(home) == 1 else of_node[i - 1]
 
@@ -189,7 +189,7 @@ def tensor_split(graph: Graph) -> TensorSplit:
     for i in forward:
         for key in (kernels[i].kind, ""):
             peers.setdefault((graph.nodes[i].module, key), []).append(i)
-    for i in np.flatnonzero(shape.backward):
+    for i in np.flatnonzero(shape.backward).tolist():
         module = graph.nodes[i].module
         if like := peers.get((module, kernels[i].kind)) or peers.get((module, "")):
             work[i] = output[i] = work[like].mean()

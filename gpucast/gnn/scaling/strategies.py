@@ -44,7 +44,8 @@ def parallel_step(
 
     summary = summarize(graph, device, workload.batch, step, Protocol())
     steps = Steps.of([summary], [ring_of(device, workload)], [probe_table(graph, step)])
-    with torch.no_grad():
+    # The caller may be inside an autocast region of their own.
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
         if workload.strategy in LEARNED:
             step_ms, exposed_ms = (part.item() for part in head(steps, workload.strategy))
             # DDP exchanges gradients in the last pass only (no_sync), and DataParallel in every one.
@@ -105,7 +106,7 @@ def _fsdp(graph: Graph, workload: Workload, step: StepTime, single_ms: float, li
         beside_ms = torch.cat([nothing, gather_ms[:-1]]) + torch.cat([scatter_ms[1:], nothing])
         left_ms = left_ms + gather_ms[-1] + overhang_ms(shape.backward, beside_ms) + scatter_ms[0]
     exposed_ms = workload.accumulate * link.exposed_ms(total_ms, left_ms).item()
-    saved_ms = float(step.node_ms @ shape.optimizer) * (1 - 1 / workload.gpus)
+    saved_ms = float(step.node_ms @ shape.optimizer) * (1 - 1 / workload.gpus) * (1 - step.host_share)
     handling_ms = workload.accumulate * link.handling_ms.item()
     return (single_ms - saved_ms) * (1 + link.jitter.item()) + handling_ms + exposed_ms, exposed_ms
 
@@ -174,7 +175,7 @@ def _warnings(head: ScalingHead, device: Device, workload: Workload) -> tuple[st
         warnings.append(
             f"No measurement backs the strategy {strategy}: its time is derived from the graph and the collectives."
         )
-    if strategy == "pipeline" and workload.micro_batches is None:
+    if strategy == "pipeline" and workload.micro_batches is None and workload.batch > 1:
         count, size = micro_batches(workload)
         warnings.append(f"The pipeline runs {count} micro-batches of {size}; another micro_batches may be faster.")
     if 0 < most < gpus:

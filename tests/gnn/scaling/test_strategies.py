@@ -171,3 +171,10 @@ def test_warnings(settings, message):
 def test_errors(settings, message):
     with pytest.raises(GpucastError, match=message):
         run(**settings)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_the_callers_autocast_changes_nothing(strategy):
+    expected = run(1, gpus=4, strategy=strategy)
+    with torch.autocast("cpu"):
+        assert run(1, gpus=4, strategy=strategy) == expected
