@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import textwrap
+from html.parser import HTMLParser
 
 from gpucast.profiling.recorder.analysis import phase_rows, phase_tree
 from gpucast.profiling.recorder.reader import read_run
@@ -18,6 +19,20 @@ def burn(seconds):
     while time.thread_time() < end:
         sum(range(5000))
 """
+
+
+class Page(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.sources, self.text = set(), [], ""
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.sources += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
 
 
 def write_job(folder, code):

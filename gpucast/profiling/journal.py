@@ -36,7 +36,7 @@ class Journal:
     def _recover(self) -> list[Measurement]:
         """Read every row, and only then cut off a half-written last one: a file of another kind is left alone."""
         self._file.seek(0)
-        measurements = []
+        measurements: list[Measurement] = []
         line = b"\n"
         for number, line in enumerate(self._file, 1):
             if _is_torn(line):

@@ -139,7 +139,7 @@ def _compute_probes(device: torch.device, dtype: torch.dtype) -> Iterator[Probe]
         for channels in (64, 128):
             images = _blocked(torch.randn(2 * torch.get_num_threads(), channels, 34, 34))
             weight = torch.randn(channels, channels, 5, 5).to_mkldnn()
-            weight = torch._C._nn.mkldnn_reorder_conv2d_weight(weight)
+            weight = torch._C._nn.mkldnn_reorder_conv2d_weight(weight, [0, 0], [1, 1], [1, 1], 1)
             flops = 2.0 * len(images) * 30 * 30 * weight.numel()
             yield f"convolution {channels}", flops, partial(functional.conv2d, images, weight)
 

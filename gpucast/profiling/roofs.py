@@ -1,6 +1,6 @@
 """Measure this machine's roofline, and describe the machine by it.
 
-The method follows Czaja et al. (2020), "Applying the Roofline model for Deep Learning performance optimizations".
+The scopes and the layers are after Czaja et al. (2020).
 """
 
 import hashlib

@@ -49,6 +49,7 @@ class Workers:
         self._replies: queue.SimpleQueue[tuple[int, str, Any]] = queue.SimpleQueue()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the processes)
         self._processes = [self._start(rank, environment or {}) for rank in range(count)]
+        self._kills_before = 0
         self.alive = True
 
     def call(self, function: str, *arguments: object, timeout_s: float) -> Any:
@@ -58,6 +59,7 @@ class Workers:
         """
         self._log.seek(0)
         self._log.truncate()
+        self._kills_before = _out_of_memory_kills()
         for process in self._processes:
             assert process.stdin
             with contextlib.suppress(OSError):  # the reader reports a dead process
@@ -101,7 +103,8 @@ class Workers:
     def _read_replies(self, rank: int, pipe: IO[bytes]) -> None:
         with pipe, contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):
             while True:
-                self._replies.put((rank, *pickle.load(pipe)))
+                status, value = pickle.load(pipe)
+                self._replies.put((rank, status, value))
         self._replies.put((rank, "crash", None))
 
     def _collect(self, timeout_s: float) -> Any:
@@ -114,7 +117,7 @@ class Workers:
                 self._check_health(deadline, timeout_s)
                 continue
             if status != "ok":
-                raise WorkerFailure(status, self._last_words(rank) if status == "crash" else value)
+                raise self._death(rank) if status == "crash" else WorkerFailure(status, value)
             results[rank] = value
         return results[0]
 
@@ -122,7 +125,7 @@ class Workers:
         # A child of the model can hold the pipe open after the worker has died.
         for rank, process in enumerate(self._processes):
             if process.poll() is not None:
-                raise WorkerFailure("crash", self._last_words(rank))
+                raise self._death(rank)
         if time.monotonic() > deadline:
             raise WorkerFailure("timeout", f"No result within {timeout_s:g} s.")
         # Linux grants more memory than it has, and then swaps or kills. Neither gives a time worth keeping.
@@ -132,15 +135,26 @@ class Workers:
                 if sum(psutil.Process(one.pid).memory_info().rss for one in self._processes) > memory.total / 4:
                     raise WorkerFailure("oom", "The host's memory is full.")
 
-    def _last_words(self, rank: int) -> str:
+    def _death(self, rank: int) -> WorkerFailure:
         try:
             code = self._processes[rank].wait(timeout=5)
         except subprocess.TimeoutExpired:
-            return "The worker stopped answering."
+            return WorkerFailure("crash", "The worker stopped answering.")
+        if code == -9 and _out_of_memory_kills() > self._kills_before:
+            return WorkerFailure("oom", "The system killed the worker for want of memory.")
         cause = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exit code {code}"
         self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 1000))
         lines = self._log.read().decode(errors="replace").strip().splitlines()
-        return " ".join([f"The worker ended with {cause}.", *lines[-1:]])
+        return WorkerFailure("crash", " ".join([f"The worker ended with {cause}.", *lines[-1:]]))
+
+
+def _out_of_memory_kills() -> int:
+    """Linux's count of processes killed for memory, also at the limit of a container or a batch job."""
+    try:
+        counters = Path("/proc/vmstat").read_text().split()
+        return int(counters[counters.index("oom_kill") + 1])
+    except (OSError, ValueError):
+        return 0
 
 
 def _send(pipe: IO[bytes], message: object) -> None:

@@ -2,26 +2,11 @@ import json
 import signal
 import subprocess
 import sys
-from html.parser import HTMLParser
 
 import pytest
-from recordings import made_up, rows_of, write_job
+from recordings import Page, made_up, rows_of, write_job
 
 ODD_NAME = '<script>alert("x")<\\script> [red]$\\frac$\x1b[2J'
-
-
-class Page(HTMLParser):
-    def __init__(self, text):
-        super().__init__()
-        self.tags, self.sources, self.text = set(), [], ""
-        self.feed(text)
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.add(tag)
-        self.sources += [value for name, value in attributes if name in ("src", "href")]
-
-    def handle_data(self, data):
-        self.text += data
 
 
 def test_an_unchanged_script_is_recorded_and_its_exit_code_kept(cli, tmp_path, monkeypatch):

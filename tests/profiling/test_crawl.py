@@ -28,7 +28,7 @@ def test_each_failure_becomes_a_row_and_the_crawl_goes_on(cli, tmp_path, spec, r
     assert "[4/5]" in progress
     assert " left)" in progress
     assert [row.workload.batch for row in load_measurements([str(out)]) if row.latency_ms] == [1]
-    assert not {socket.gethostname(), getpass.getuser()} & {value for value in map(str, rows[3].values())}
+    assert not {socket.gethostname(), getpass.getuser()} & set(map(str, rows[3].values()))
 
 
 def test_the_same_command_resumes_after_a_kill(cli, tmp_path, spec, read_rows, wait_for_text):

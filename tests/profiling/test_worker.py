@@ -49,6 +49,13 @@ def test_a_worker_that_fills_the_host_is_stopped(monkeypatch):
     assert caught.value.status == "oom"
 
 
+def test_a_kill_that_the_system_counts_is_out_of_memory(monkeypatch):
+    monkeypatch.setattr("gpucast.profiling.worker._out_of_memory_kills", iter([3, 4]).__next__)
+    with closing(Workers()) as workers, pytest.raises(WorkerFailure) as caught:
+        workers.call("signal:raise_signal", signal.SIGKILL, timeout_s=60)
+    assert caught.value.status == "oom"
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the worker needs the interpreter's lock to end itself")
 def test_a_hung_worker_dies_with_its_killed_parent(tmp_path):
     fifo = tmp_path / "hanging"

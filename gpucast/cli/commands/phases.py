@@ -8,6 +8,7 @@ import typer
 from gpucast.cli.options import Json
 from gpucast.errors import GpucastError, check_count
 from gpucast.files import write_atomically
+from gpucast.profiling.recorder.tree import MAX_LEVELS
 
 
 def command(
@@ -28,7 +29,7 @@ def command(
     from gpucast.report.trace import chrome_trace
 
     if depth is not None:
-        check_count("depth", depth, 1000)
+        check_count("depth", depth, MAX_LEVELS)
     for out in filter(None, (html, trace)):
         if out.resolve() in [recording.resolve() for recording in recordings]:
             raise GpucastError(f"{out} is the recording. Write to another file.")

@@ -32,7 +32,7 @@ def read_run(paths: Sequence[str | os.PathLike[str]], run: int | None = None) ->
     name = ", ".join(file.name for file in files)
     runs = _split_runs(list(log.sources.values()))
     if not runs:
-        raise GpucastError(f"{name} holds no run.")
+        raise GpucastError(f"{name} holds no run: its first line is damaged.")
     if run is None and len(runs) > 1:
         log.warnings.append(f"{name} holds {len(runs)} runs, and this is the last. Choose another with --run.")
     if run is not None and not 1 <= run <= len(runs):
@@ -215,7 +215,9 @@ class _Log:
             samples["time"] -= start_s
             source.process.samples = samples
         if spans["open"].any():
-            self.warnings.append("The job was killed or is still running. Open phases end where the recording does.")
+            self.warnings.append(
+                "Open phases have no end in the recording: their process was killed, or is still running."
+            )
         # A lone surrogate, as in an undecodable file name, cannot be printed.
         paths = [PathEntry(parent, text.encode(errors="replace").decode()) for parent, text in self._paths]
         return Run(
@@ -230,18 +232,24 @@ class _Log:
 
 
 def _split_runs(sources: list[_Source]) -> list[list[_Source]]:
-    """A new run begins with a process that starts after all others have ended, and repeats one of their ranks."""
-    runs: list[list[_Source]] = []
-    ranks: set[int] = set()
+    """Processes that overlap in time are one run. So are short-lived ranks that just miss each other."""
+    overlapping: list[list[_Source]] = []
     end_s = -math.inf
     for source in sorted(sources, key=lambda source: source.start_s):
-        rank = source.process.rank or 0
-        if not runs or (source.sampled and source.start_s > end_s and rank in ranks):
-            runs.append([])
-            ranks = set()
-        runs[-1].append(source)
-        ranks.add(rank)
+        if not overlapping or (source.sampled and source.start_s > end_s):
+            overlapping.append([])
+        overlapping[-1].append(source)
         end_s = max(end_s, source.last_s)
+
+    def ranks(group: list[_Source]) -> set[int]:
+        return {source.process.rank or 0 for source in group}
+
+    runs = overlapping[:1]
+    for group in overlapping[1:]:
+        if ranks(group).isdisjoint(ranks(runs[-1])):
+            runs[-1] += group
+        else:
+            runs.append(group)
     return runs
 
 

@@ -4,6 +4,7 @@ A thread would have to win the job's interpreter lock for every file that it rea
 the samples. A process also outlives a killed job, and so records when it ended.
 """
 
+import itertools
 import os
 import subprocess
 import sys
@@ -17,8 +18,10 @@ import psutil
 from gpucast.profiling.recorder.counters import Gpus, ProcessTree
 from gpucast.profiling.recorder.log import line, open_log
 
-# Of one core. A large tree costs more to read, and is then sampled less often.
-_MOST_CPU_SHARE = 0.01
+# Of one core. A large tree costs more to read, and is then sampled less often. The first samples are
+# exempt, since a short run needs them all.
+_MOST_CPU_SHARE = 0.005
+_EXEMPT_SAMPLES = 100
 _STOP_TIMEOUT_S = 5.0
 
 
@@ -67,7 +70,7 @@ def _sample_until_stopped(path: Path, process: str, root_pid: int, interval_s: f
     descriptor = open_log(path)
     root, tree, gpus = psutil.Process(root_pid), ProcessTree(root_pid, leave_out_pid=os.getpid()), Gpus()
     cost_s = 0.0
-    while True:
+    for taken in itertools.count():
         last = stopped.is_set() or not root.is_running()
         began_s = time.process_time()
         usage = tree.usage() | tree.waits() | gpus.usage(set(tree.members))
@@ -75,7 +78,7 @@ def _sample_until_stopped(path: Path, process: str, root_pid: int, interval_s: f
         if last:
             return
         cost_s += 0.2 * (time.process_time() - began_s - cost_s)
-        stopped.wait(max(interval_s, cost_s / _MOST_CPU_SHARE))
+        stopped.wait(max(interval_s, cost_s / _MOST_CPU_SHARE if taken >= _EXEMPT_SAMPLES else 0))
 
 
 if __name__ == "__main__":

@@ -8,6 +8,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+MAX_LEVELS = 1000
+
 
 @dataclass(kw_only=True, slots=True)
 class Part:
@@ -18,23 +20,27 @@ class Part:
     figures: dict[str, Any] = field(default_factory=dict)  # the other columns of its row, by field name
     filler: bool = False  # a row that only makes its siblings add up
 
-    def walk(self, depth: int | None = None, prefix: str = "") -> Iterator[tuple[str, "Part"]]:
+    def walk(self, depth: int | None = None) -> Iterator[tuple[str, "Part"]]:
         """The parts below this one, parents first, each with its path: the names joined by "/"."""
-        if depth != 0:
+        return ((path, part) for path, part, _ in self.levels(depth))
+
+    def levels(self, depth: int | None, prefix: str = "", level: int = 1) -> Iterator[tuple[str, "Part", int]]:
+        """As `walk`, with each part's level below this one."""
+        if depth is None or level <= depth:
             for child in self.children:
-                yield prefix + child.name, child
-                yield from child.walk(None if depth is None else depth - 1, f"{prefix}{child.name}/")
+                yield prefix + child.name, child, level
+                yield from child.levels(depth, f"{prefix}{child.name}/", level + 1)
 
 
 def parent_of(name: str, children: Sequence[Part], **figures: Any) -> Part:
     """The sum of `children`. Its limit is the one under which its leaves spend the most time."""
     part = Part(name=name, seconds=sum(child.seconds for child in children), children=children, figures=figures)
-    by_limit = seconds_by_limit(part)
+    by_limit = _seconds_by_limit(part)
     part.limit = max(by_limit, key=by_limit.__getitem__, default="")
     return part
 
 
-def seconds_by_limit(part: Part) -> dict[str, float]:
+def _seconds_by_limit(part: Part) -> dict[str, float]:
     totals: dict[str, float] = defaultdict(float)
     waiting = [part]
     while waiting:

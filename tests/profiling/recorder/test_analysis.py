@@ -99,6 +99,14 @@ def test_machines_merge_and_a_tree_within_a_tree_counts_once(tmp_path):
     assert (row["count"], row["seconds"], row["cpu_seconds"]) == pytest.approx((3, 1, 3))
 
 
+def test_runs_are_told_apart_by_time_and_rank(path):
+    for name, rank, start in [("a", None, 0), ("b", 1, 10), ("b", 0, 10.5), ("c", 0, 20), ("c", 1, 22)]:
+        made_up(path, [(name, 0, 1, 1)], rank=rank, pid=round(start * 10), start=start)
+    counts = [{name: row["count"] for name, row in rows_of(path, run=run).items()} for run in (1, 2, 3)]
+    assert counts == [{"a": 1}, {"b": 2}, {"c": 2}]
+    assert "holds 3 runs" in read_run([path]).warnings[0]
+
+
 def test_more_phases_than_rates_keep_the_total(path):
     phases = [(f"item-{i}", i / 100, (i + 1) / 100, 1) for i in range(300)]
     made_up(path, phases, rates={name: {"cpu_s": 1} for name, *_ in phases})
