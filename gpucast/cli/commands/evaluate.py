@@ -1,0 +1,94 @@
+"""`gpucast evaluate`: the leaderboard, or a checkpoint's errors on measurements."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gpucast.cli.options import Json
+from gpucast.errors import GpucastError, check_choice
+
+
+def command(
+    overrides: Annotated[list[str] | None, typer.Argument(help="Training settings as key=value.")] = None,
+    split: Annotated[
+        list[str] | None, typer.Option(help="model, family, gpu, neusight, cluster or scale. Default: all.")
+    ] = None,
+    method: Annotated[
+        list[str] | None, typer.Option(help="gnn, a baseline such as trees, or your file.py:factory. Default: all.")
+    ] = None,
+    salt: Annotated[str, typer.Option(help="Any text, which deals the folds anew.")] = "",
+    data: Annotated[
+        list[str] | None, typer.Option(help="public, builtin, a source's name, or a file. Repeat for several.")
+    ] = None,
+    checkpoint: Annotated[
+        str | None, typer.Option(help="Score this folder, or `packaged`, on --data, and train nothing.")
+    ] = None,
+    config: Annotated[Path | None, typer.Option(help="A TOML, YAML or JSON file of training settings.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="The folder for scores and page. Default: results, or runs/ for other settings.")
+    ] = None,
+    markdown: Annotated[bool, typer.Option("--markdown", help="Only print the headline table of --out.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Score the network and the baselines on held-out rows, or a checkpoint on your measurements.
+
+    --split and --method can be repeated or take commas. The same command resumes a run that was stopped.
+    """
+    from dataclasses import replace
+
+    from gpucast.dataset.splits import SPLITS
+    from gpucast.gnn.config import Config, read_config
+    from gpucast.leaderboard.methods import find_methods
+
+    splits = [name.lower() for name in _listed(split)] or list(SPLITS)
+    for name in splits:
+        check_choice("split", name, SPLITS)
+    if checkpoint is not None and (not data or split or method or salt or config or overrides):
+        raise GpucastError("--checkpoint needs --data, and takes no --split, --method, --salt or training settings.")
+    methods = find_methods(_listed(method))
+    settings, *grid = read_config(config, overrides or ()).values()
+    if grid:
+        raise GpucastError(f"{config} has a grid, and an evaluation takes one set of settings.")
+    if data:
+        settings = replace(settings, data=tuple(data))
+    # The evaluation recipe trains for calibration_epochs, but whoever types epochs=2 here means these trainings.
+    if any(override.startswith("epochs=") for override in overrides or ()):
+        settings = replace(settings, calibration_epochs=settings.epochs)
+
+    from gpucast.cli.progress import progress_bars
+    from gpucast.gnn.checkpoint import load_checkpoint
+    from gpucast.gnn.corpus import load_corpus
+    from gpucast.leaderboard import results
+    from gpucast.leaderboard.runner import run_splits, score_checkpoint
+    from gpucast.report.leaderboard import headline_markdown, scores_text, write_report
+
+    changed = results.changed_settings(settings, salt, checkpoint)
+    folder = out or results.default_folder(changed, methods)
+    if markdown:
+        print(headline_markdown(folder))
+        return
+    results.check_folder(folder, changed)
+    predictor = None if checkpoint is None else load_checkpoint(None if checkpoint == "packaged" else checkpoint)
+    with progress_bars() as show:
+        corpus = load_corpus(Config(data=settings.data, operator_rows=0) if predictor else settings, show)
+    for (source, reason), rows in sorted(corpus.left_out.items()):
+        print(f"Left out {rows:,} rows of {source}: {reason}", file=sys.stderr)
+    if predictor:
+        outcomes = [score_checkpoint(predictor, corpus)]
+    else:
+        with progress_bars() as show:
+            outcomes = run_splits(corpus, splits, methods, settings, salt, show)
+        if skipped := [name for name in splits if name not in {outcome.split for outcome in outcomes}]:
+            print(f"The data has no rows for these splits: {', '.join(skipped)}", file=sys.stderr)
+    with results.claimed(folder, changed):
+        scores = results.store_outcomes(folder, outcomes)
+        write_report(folder, outcomes)
+    print(json.dumps(results.records(scores), indent=2) if as_json else scores_text(scores))
+    print(f"Wrote {folder / results.SCORES_FILE} and {folder / results.PAGE_FILE}", file=sys.stderr)
+
+
+def _listed(values: list[str] | None) -> list[str]:
+    return list(dict.fromkeys(part.strip() for value in values or () for part in value.split(",")))

@@ -1,0 +1,143 @@
+"""The methods on the leaderboard, the splits that each can enter, and a user's own."""
+
+import contextlib
+import pkgutil
+import runpy
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from gpucast.dataset.splits import SPLITS, Run
+from gpucast.errors import GpucastError, check_choice, suggest
+from gpucast.graph.blame import describe_error
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from gpucast.leaderboard.features import Fit, Predict
+
+ONE_GPU = ("model", "family", "gpu", "neusight")
+SEVERAL_GPUS = ("cluster", "scale")
+OURS = "gnn"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Method:
+    name: str
+    about: str
+    kind: Literal["network", "table", "scaling", "published", "own"]
+    splits: tuple[str, ...]
+    code: str = ""  # `module:function` of a table or own method; a published method's column
+    costly: bool = False  # it runs on fold 1 alone
+    picky: bool = False  # it answers only some cases, on which every other method is scored too
+
+    def enters(self, split: str, run: Run) -> bool:
+        return split in self.splits and (run.name == "fold1" or not self.costly)
+
+
+def _table(name: str, code: str, about: str) -> Method:
+    return Method(name=name, about=about, kind="table", splits=ONE_GPU, code=f"gpucast.leaderboard.{code}")
+
+
+def _scaling(name: str, about: str) -> Method:
+    return Method(name=name, about=about, kind="scaling", splits=SEVERAL_GPUS)
+
+
+def _published(column: str, about: str) -> Method:
+    name = f"{column}-published"
+    return Method(name=name, about=about, kind="published", splits=("neusight",), code=column, picky=True)
+
+
+# A name stands twice where one method has a form for one GPU and another for several.
+METHODS = (
+    Method(name=OURS, about="gpucast's network, trained by the evaluation recipe.", kind="network", splits=SPLITS),
+    Method(
+        name="gnn-no-edges",
+        about="The same network without edges. It runs on the model split and on fold 1 of family.",
+        kind="network",
+        splits=("model", "family"),
+        costly=True,
+    ),
+    Method(
+        name="dippm",
+        about="DIPPM-style GraphSAGE with a pooled read-out. It runs on the model split and on fold 1 of family.",
+        kind="table",
+        splits=("model", "family"),
+        code="gpucast.leaderboard.dippm:dippm",
+        costly=True,
+    ),
+    _table("trees", "trees:trees", "Boosted trees on a graph's sums, spec ratios and protocol, over a roofline."),
+    Method(
+        name="habitat",
+        about="Habitat-style scaling. It needs the same step measured on another GPU, so it enters only gpu.",
+        kind="table",
+        splits=("gpu",),
+        code="gpucast.leaderboard.habitat:habitat",
+        picky=True,
+    ),
+    _table("convmeter", "linear:convmeter", "ConvMeter-style: linear in the layers' FLOPs, inputs and outputs."),
+    _scaling("convmeter", "On several GPUs, the network's one-GPU time plus its linear update term."),
+    _table("roofline-scaled", "linear:scaled_roofline", "The roofline times one factor per device and set-up."),
+    _table("roofline", "linear:roofline", "Every kernel at its compute or memory roof. Nothing is fitted."),
+    _table("flops", "linear:flops_fit", "A straight line in FLOPs per device and set-up."),
+    _scaling("ring-overlap", "The network's one-GPU time, and a ring all-reduce that the backward pass hides."),
+    _scaling("ring", "The network's one-GPU time plus a ring all-reduce at the link's nominal speed."),
+    _scaling("linear-scaling", "The network's one-GPU throughput times the GPU count."),
+    _published("neusight", "NeuSight's predictions for its own cases, as its authors published them."),
+    _published("habitat", "Habitat's predictions for those cases, as NeuSight's authors published them."),
+    _published("li-et-al", "The predictions of Li et al.'s method, as NeuSight's authors published them."),
+    _published("roofline", "The roofline predictions that NeuSight's authors published."),
+)
+NAMES = tuple(dict.fromkeys(method.name for method in METHODS))
+
+
+def find_methods(names: Sequence[str]) -> list[Method]:
+    """The methods with these names, or all. A name with a colon is `file.py:factory` or `package.module:factory`."""
+    own = {}
+    for code in dict.fromkeys(name for name in names if ":" in name):
+        name = Path(code).name
+        if name in own:
+            raise GpucastError(f"Two methods would be named {name}. Rename one of the files or functions.")
+        own[name] = Method(name=name, about="Your own method.", kind="own", splits=SPLITS, code=code)
+        own_fit(code)  # so that a slip shows before the data is loaded
+    wanted = [name.lower() for name in names if ":" not in name] if names else list(NAMES)
+    for name in wanted:
+        check_choice("method", name, [*NAMES, "file.py:factory"])
+    return [*(method for method in METHODS if method.name in wanted), *own.values()]
+
+
+def own_fit(code: str) -> "Fit":
+    """The user's factory, with whatever it or its predictor raises turned into one message."""
+    source, _, name = code.rpartition(":")
+    path = Path(source).expanduser()
+    if path.suffix == ".py" and not path.is_file():
+        raise GpucastError(f"There is no file {source}.")
+    folder = path.resolve().parent if path.suffix == ".py" else Path.cwd()
+    with _users_code(f"Importing {source}", folder):
+        found = runpy.run_path(str(path)) if path.suffix == ".py" else vars(pkgutil.resolve_name(source))
+    if not callable(found.get(name)):
+        raise GpucastError(f"{source} has no function {name!r}.{suggest(name, found)}")
+
+    def fit(train: "pd.DataFrame", validation: "pd.DataFrame") -> "Predict":
+        with _users_code(code, folder):
+            predict = found[name](train, validation)
+        if not callable(predict):
+            raise GpucastError(f"{code} must return a function of the test rows, not {type(predict).__name__}.")
+        return _users_code(f"The predictor of {code}", folder)(predict)
+
+    return fit
+
+
+@contextlib.contextmanager
+def _users_code(what: str, folder: Path) -> Iterator[None]:
+    sys.path.insert(0, str(folder))
+    try:
+        # What it prints must not end up in our JSON.
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    except (Exception, SystemExit) as error:
+        raise GpucastError(f"{what} raised {describe_error(error)}") from error
+    finally:
+        sys.path.remove(str(folder))

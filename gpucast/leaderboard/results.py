@@ -1,0 +1,132 @@
+"""A folder of results. It holds scores under one set of settings, and each run replaces only its own rows."""
+
+import io
+import json
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from filelock import FileLock
+
+from gpucast.dataset.splits import SPLITS
+from gpucast.errors import GpucastError
+from gpucast.files import write_atomically
+from gpucast.gnn.config import Config, evaluation_recipe
+from gpucast.leaderboard.methods import NAMES, Method
+from gpucast.leaderboard.scores import CHECKPOINT_SPLIT, COLUMNS, WORST_COLUMNS, Outcome, score, worst_groups
+from gpucast.leaderboard.store import digest, entry_path
+from gpucast.userfiles import csv_text, read_settings, read_text
+
+RESULTS_VERSION = 1
+SCORES_FILE, WORST_FILE, SETTINGS_FILE, PAGE_FILE = "leaderboard.csv", "worst.csv", "evaluation.json", "index.html"
+_TEXT_COLUMNS = ("split", "subset", "method", "by", "name")
+_DECIMALS = {"kendall_tau": 3, "bias": 1}
+
+
+def changed_settings(config: Config, salt: str, checkpoint: str | None) -> dict[str, Any]:
+    """Whatever makes the scores incomparable with the committed leaderboard's; empty if nothing does."""
+    usual, used = (asdict(evaluation_recipe(each)) for each in (Config(), config))
+    changed = {name: value for name, value in used.items() if value != usual[name] and name != "workers"}
+    changed.pop("calibration_epochs", None)  # the recipe's epochs
+    given = {name: value for name, value in {"salt": salt, "checkpoint": checkpoint}.items() if value}
+    return json.loads(json.dumps(changed | given))
+
+
+def default_folder(settings: dict[str, Any], methods: Sequence[Method]) -> Path:
+    if not settings and all(method.kind != "own" for method in methods):
+        return Path("results")
+    return Path("runs") / f"evaluation-{digest(sorted(settings.items()))[:8]}"
+
+
+def check_folder(folder: Path, settings: dict[str, Any]) -> None:
+    """Refuse a folder whose files would be lost, or mixed with scores that they cannot be compared with."""
+    if folder.exists() and not folder.is_dir():
+        raise GpucastError(f"{folder} is a file, and --out takes a folder.")
+    if (folder / SETTINGS_FILE).exists():
+        if (stored := read_folder_settings(folder)) != settings:
+            theirs = json.dumps(stored) if stored else "the standard ones"
+            raise GpucastError(f"{folder} holds scores under other settings: {theirs}. Choose another --out.")
+        read_scores(folder), read_worst(folder)
+    elif taken := [name for name in (SCORES_FILE, WORST_FILE, PAGE_FILE) if (folder / name).exists()]:
+        raise GpucastError(f"{folder} has a {taken[0]} that is not an evaluation's. Choose another --out.")
+
+
+@contextmanager
+def claimed(folder: Path, settings: dict[str, Any]) -> Iterator[None]:
+    """Keeps two evaluations that end together from losing each other's rows."""
+    with FileLock(entry_path(f"{digest(str(folder.resolve()))}.lock")):
+        check_folder(folder, settings)
+        text = json.dumps({"version": RESULTS_VERSION, "settings": settings}, indent=1) + "\n"
+        write_atomically(folder / SETTINGS_FILE, text)
+        yield
+
+
+def read_folder_settings(folder: Path) -> dict[str, Any]:
+    stored = read_settings(folder / SETTINGS_FILE)
+    if not isinstance(stored.get("version"), int) or not isinstance(stored.get("settings"), dict):
+        raise GpucastError(f"{folder / SETTINGS_FILE} is damaged: it needs a version and settings.")
+    if stored["version"] > RESULTS_VERSION:
+        raise GpucastError(f"{folder} was written by a newer gpucast. Upgrade gpucast.")
+    return stored["settings"]
+
+
+def read_scores(folder: Path) -> pd.DataFrame:
+    return _read(folder / SCORES_FILE, COLUMNS)
+
+
+def read_worst(folder: Path) -> pd.DataFrame:
+    return _read(folder / WORST_FILE, WORST_COLUMNS)
+
+
+def examined_methods(outcome: Outcome) -> list[str]:
+    """Those that get plots and a list of their worst cases: ours, and the user's."""
+    return [name for name in outcome.methods if name in outcome.answers and name not in NAMES[1:]]
+
+
+def store_outcomes(folder: Path, outcomes: Sequence[Outcome]) -> pd.DataFrame:
+    """Replace the rows of these splits and methods. Returns the new scores."""
+    replaced = {(outcome.split, method) for outcome in outcomes for method in outcome.methods}
+    scores = _in_order(pd.concat([score(outcome) for outcome in outcomes])).round(_decimals(COLUMNS))
+    worst = [worst_groups(outcome, method) for outcome in outcomes for method in examined_methods(outcome)]
+    for name, columns, new in ((SCORES_FILE, COLUMNS, [scores]), (WORST_FILE, WORST_COLUMNS, worst)):
+        old = _read(folder / name, columns)
+        kept = old.loc[[pair not in replaced for pair in zip(old["split"], old["method"], strict=True)]]
+        rows = [row for part in (kept, *new) for row in part.to_dict("records")]
+        table = _in_order(pd.DataFrame(rows, columns=columns)).round(_decimals(columns))
+        write_atomically(folder / name, csv_text(records(table)) or ",".join(columns) + "\n")
+    return scores
+
+
+def records(table: pd.DataFrame) -> list[dict[str, Any]]:
+    """The rows, with None for a missing score."""
+    return [
+        {name: None if isinstance(value, float) and math.isnan(value) else value for name, value in row.items()}
+        for row in table.to_dict("records")
+    ]
+
+
+def _decimals(columns: Sequence[str]) -> dict[str, int]:
+    return {name: _DECIMALS.get(name, 2) for name in columns}
+
+
+def _in_order(table: pd.DataFrame) -> pd.DataFrame:
+    def rank(column: pd.Series) -> pd.Series:
+        known = {"split": (*SPLITS, CHECKPOINT_SPLIT), "method": NAMES}.get(str(column.name), ())
+        return column.map(lambda name: f"{known.index(name):03}" if name in known else f"z{name}")
+
+    keys = [name for name in ("split", "subset", "method") if name in table]
+    return table.sort_values(keys, key=rank, kind="stable", ignore_index=True)
+
+
+def _read(path: Path, columns: Sequence[str]) -> pd.DataFrame:
+    types = {name: str if name in _TEXT_COLUMNS else int if name == "rows" else float for name in columns}
+    text = read_text(path) if path.exists() else ",".join(columns)
+    blanks = {name: [""] for name in columns if name not in _TEXT_COLUMNS}
+    try:
+        return pd.read_csv(io.StringIO(text), dtype=types, keep_default_na=False, na_values=blanks)[list(columns)]
+    except (KeyError, ValueError) as error:
+        raise GpucastError(f"{path} is damaged: it must have the columns {', '.join(columns)}, as written.") from error

@@ -1,0 +1,163 @@
+"""From predictions to the leaderboard's rows. No method is scored on fewer rows than its rivals in a subset."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from gpucast import metrics
+from gpucast.dataset.pairing import single_gpu_ms
+from gpucast.dataset.splits import Run
+from gpucast.dataset.subsets import averaged_subsets, subsets
+from gpucast.gnn.corpus import Corpus
+from gpucast.leaderboard.methods import SEVERAL_GPUS
+from gpucast.leaderboard.store import Answer
+
+SCORES = ("mape", "median_ape", "within_10", "kendall_tau", "coverage_90")
+COLUMNS = ("split", "subset", "method", "rows", *SCORES)
+WORST_COLUMNS = ("split", "method", "by", "name", "rows", "mape", "bias")
+CHECKPOINT_SPLIT = "checkpoint"
+
+_WORST_SHOWN = 8
+# The error of fewer rows would say little, and would come near to giving away a measurement.
+_LEAST_ROWS_OF_A_GROUP = 3
+
+
+@dataclass(frozen=True)
+class Outcome:
+    split: str
+    cases: pd.DataFrame  # the test rows of all its runs, in order
+    answers: dict[str, dict[str, Answer]]  # by method and run
+    methods: list[str]  # those to report; the other answers only mark cases
+
+    def predicted(self, method: str) -> pd.DataFrame:
+        """For each case: the scored quantity, its interval, and the speed-up."""
+        runs = self.cases.groupby("run", sort=False).size()
+        parts = [self.answers[method].get(run) or Answer.of(np.full(rows, np.nan)) for run, rows in runs.items()]
+        step_ms, single_ms, low_ms, high_ms = np.concatenate(parts, axis=1)
+        if self.split not in SEVERAL_GPUS:
+            return pd.DataFrame({"value": step_ms, "low": low_ms, "high": high_ms, "speedup": np.nan})
+        rates = {"value": step_ms, "low": high_ms, "high": low_ms}
+        table = pd.DataFrame({name: 1000 * self.cases["samples"] / ms for name, ms in rates.items()})
+        return table.assign(speedup=self.cases["replicas"] * single_ms / step_ms)
+
+
+def list_cases(corpus: Corpus, split: str, runs: Sequence[Run], roofline_ms: np.ndarray) -> pd.DataFrame:
+    """`value` is what the split scores: samples per second on several GPUs, and otherwise the step's time."""
+    indices = np.concatenate([run.test for run in runs])
+    rows = [corpus.rows[index] for index in indices]
+    owners = [run for run in runs for _ in run.test]
+    cases = pd.DataFrame(
+        {
+            "run": [run.name for run in owners],
+            "source": [row.source for row in rows],
+            "family": [row.family for row in rows],
+            "device": [row.device.name for row in rows],
+            "replicas": [row.workload.replicas for row in rows],
+            "samples": [row.workload.batch * row.workload.accumulate * row.workload.replicas for row in rows],
+            "subsets": [subsets(split, *each) for each in zip(owners, rows, roofline_ms[indices], strict=True)],
+        }
+    )
+    step_ms = corpus.latency_ms[indices]
+    if split not in SEVERAL_GPUS:
+        return cases.assign(value=step_ms, speedup=np.nan)
+    alone = [row for row in corpus.rows if row.workload.gpus == 1 and not row.is_operator]
+    single_ms = np.array(single_gpu_ms(rows + alone)[: len(rows)], float)
+    return cases.assign(value=1000 * cases["samples"] / step_ms, speedup=cases["replicas"] * single_ms / step_ms)
+
+
+def score(outcome: Outcome) -> pd.DataFrame:
+    """A method that answers only some rows of a subset gets no score there, and `rows` says how many.
+
+    Those rows form the subset `SUBSET-METHOD-cases`, in which every method is scored.
+    """
+    cases, split = outcome.cases, outcome.split
+    predicted = {method: outcome.predicted(method) for method in outcome.answers}
+    members = _members(cases)
+    means = {
+        name: present
+        for name, parts in averaged_subsets(split, cases["source"]).items()
+        if (present := [part for part in parts if part in members])
+    }
+    rows = [
+        (split, "all", method, 0, *[math.nan] * len(SCORES)) for method in outcome.methods if method not in predicted
+    ]
+    everywhere = [method for method in predicted if len(outcome.answers[method]) == cases["run"].nunique()]
+
+    def add(chosen: dict[str, np.ndarray], shown: set[str], suffix: str) -> None:
+        for method in (method for method in outcome.methods if method in predicted):
+            for name, figures in _score_subsets(cases, predicted[method], chosen, means):
+                # A method that ran on one fold has that fold's subsets.
+                if name in shown and (method in everywhere or name.endswith("-fold1")):
+                    rows.append((split, name + suffix, method, *figures))
+
+    add(members, {*members, *means}, "")
+    for method in everywhere:
+        answered = {name: part[_has(predicted[method], name, part)] for name, part in members.items()}
+        gaps = {name for name, part in members.items() if len(answered[name]) < len(part)}
+        gaps |= {name for name, parts in means.items() if gaps.intersection(parts)}
+        if gaps:
+            add({name: part for name, part in answered.items() if len(part)}, gaps, f"-{method}-cases")
+    return pd.DataFrame(rows, columns=COLUMNS)
+
+
+def worst_groups(outcome: Outcome, method: str) -> pd.DataFrame:
+    """The families and devices with the largest mean error. `bias` is the median error with its sign."""
+    errors = (100 * (outcome.predicted(method)["value"] / outcome.cases["value"] - 1)).dropna()
+    rows = []
+    for by in ("family", "device"):
+        groups = [
+            (outcome.split, method, by, name, len(part), part.abs().mean(), part.median())
+            for name, part in errors.groupby(outcome.cases[by])
+            if len(part) >= _LEAST_ROWS_OF_A_GROUP
+        ]
+        rows += sorted(groups, key=lambda group: -group[5])[:_WORST_SHOWN]
+    return pd.DataFrame(rows, columns=WORST_COLUMNS)
+
+
+def _quantity(subset: str) -> str:
+    return "speedup" if subset.endswith("-speedup") else "value"
+
+
+def _has(table: pd.DataFrame, subset: str, rows: np.ndarray) -> np.ndarray:
+    return ~np.isnan(table[_quantity(subset)].to_numpy()[rows])
+
+
+def _members(cases: pd.DataFrame) -> dict[str, np.ndarray]:
+    listed = defaultdict(list)
+    for index, names in enumerate(cases["subsets"]):
+        for name in names:
+            listed[name].append(index)
+    # A row without a one-GPU partner has no measured speed-up.
+    measured = {name: np.array(rows)[_has(cases, name, np.array(rows))] for name, rows in listed.items()}
+    return {name: rows for name, rows in measured.items() if len(rows)}
+
+
+def _score_subsets(
+    cases: pd.DataFrame, predicted: pd.DataFrame, members: dict[str, np.ndarray], means: dict[str, list[str]]
+) -> Iterator[tuple[str, list[Any]]]:
+    """Each subset with its row count and scores."""
+    found = {name: _figures(cases, predicted, name, rows) for name, rows in members.items()}
+    yield from found.items()
+    for name, parts in means.items():
+        if present := [found[part] for part in parts if part in found]:
+            table = pd.DataFrame(present)
+            # A source of one row has no rank correlation, and should not take the mean's with it.
+            scores = table.iloc[:, 1:].mean() * (1 if table[1].notna().all() else math.nan)
+            yield name, [int(table[0].sum()), *scores]
+
+
+def _figures(cases: pd.DataFrame, predicted: pd.DataFrame, subset: str, rows: np.ndarray) -> list[Any]:
+    answered = int(_has(predicted, subset, rows).sum())
+    if answered < len(rows):
+        return [answered, *[math.nan] * len(SCORES)]
+    quantity = _quantity(subset)
+    pair = predicted[quantity].to_numpy()[rows], cases[quantity].to_numpy()[rows]
+    low, high = predicted[["low", "high"]].to_numpy()[rows].T
+    has_interval = quantity == "value" and not np.isnan(low).any()
+    scores = [each(*pair) for each in (metrics.mape, metrics.median_ape, metrics.within_10, metrics.kendall_tau)]
+    return [answered, *scores, metrics.coverage(low, high, pair[1]) if has_interval else math.nan]

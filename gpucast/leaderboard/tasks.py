@@ -1,0 +1,143 @@
+"""One method on one run. Whatever a method is given here lacks the test rows' measurements."""
+
+import contextlib
+import pkgutil
+import shutil
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from filelock import FileLock
+
+from gpucast.dataset.published import load_published
+from gpucast.dataset.splits import Run
+from gpucast.errors import GpucastError
+from gpucast.gnn.checkpoint import load_checkpoint, save_checkpoint
+from gpucast.gnn.config import Config
+from gpucast.gnn.corpus import Corpus
+from gpucast.gnn.fit import fit_networks, with_intervals, with_scaling
+from gpucast.gnn.predictor import Predictor
+from gpucast.gnn.scaling.cases import scaling_cases
+from gpucast.gnn.scaling.fit import predict_cases
+from gpucast.gnn.scoring import answer_rows
+from gpucast.leaderboard.features import Fit
+from gpucast.leaderboard.methods import Method, own_fit
+from gpucast.leaderboard.scaling_baselines import SCALING_BASELINES
+from gpucast.leaderboard.store import Answer, entry_path, save_answer
+
+_MEASURED = (
+    *("latency_ms", "spread_ms", "forward_ms", "backward_ms", "optimizer_ms"),
+    *("peak_allocated_bytes", "peak_device_bytes", "max_batch"),
+)
+
+
+class Task(NamedTuple):
+    method: Method
+    split: str
+    run: Run
+    key: str = ""  # of its answer in the cache; empty if it is not kept
+    network: str = ""  # the key of the network that it needs
+
+
+def blinded(corpus: Corpus, indices: np.ndarray) -> Corpus:
+    rows = list(corpus.rows)
+    for index in indices:
+        rows[index] = replace(rows[index], **dict.fromkeys(_MEASURED))  # type: ignore[arg-type]
+    return Corpus(rows, corpus.graphs)
+
+
+def needs_head(corpus: Corpus, run: Run) -> bool:
+    return any(corpus.rows[index].workload.gpus > 1 for index in run.test)
+
+
+def run_network_tasks(corpus: Corpus, tasks: Sequence[Task], config: Config) -> None:
+    """Tasks that share one network. Their answers go to the cache."""
+    unseen = blinded(corpus, np.concatenate([task.run.test for task in tasks]))
+    network = _trained_network(unseen, tasks[0], config)
+    for run in dict.fromkeys(task.run for task in tasks):
+        _answer_run(network, blinded(corpus, run.test), run, [task for task in tasks if task.run is run])
+
+
+def network_answer(predictor: Predictor, corpus: Corpus, indices: np.ndarray) -> Answer:
+    step_ms, single_ms, doubts = answer_rows(predictor, corpus, indices)
+    return Answer(step_ms, single_ms, *predictor.ranges_ms(step_ms, doubts).T)
+
+
+def _trained_network(corpus: Corpus, task: Task, config: Config) -> Predictor:
+    folder = entry_path(task.network)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise GpucastError(f"Cannot write {folder}: {error.strerror}.") from error
+    with FileLock(folder / ".lock"):
+        with contextlib.suppress(GpucastError):
+            return replace(load_checkpoint(folder), config=config)
+        predictor = fit_networks(corpus, {"network": (task.run, config)}, folder / "training")["network"]
+        save_checkpoint(predictor, folder)
+        shutil.rmtree(folder / "training", ignore_errors=True)
+        return predictor
+
+
+def _answer_run(predictor: Predictor, corpus: Corpus, run: Run, tasks: list[Task]) -> None:
+    held = run.validation
+    if needs_head(corpus, run):
+        predictor, held = with_scaling(predictor, corpus, run), np.concatenate([held, run.head_validation])
+    for task in tasks:
+        if task.method.kind == "network":
+            save_answer(task.key, network_answer(with_intervals(predictor, corpus, held), corpus, run.test))
+    if baselines := [task for task in tasks if task.method.kind == "scaling"]:
+        known = np.concatenate([run.head_train, run.head_validation])
+        taught, cases = (scaling_cases(corpus, part, predictor.ensemble) for part in (known, run.test))
+        single_ms = predict_cases(predictor.scaling, cases).single_ms
+        for task in baselines:
+            save_answer(task.key, Answer.of(SCALING_BASELINES[task.method.name](taught, cases, single_ms), single_ms))
+
+
+def run_table_tasks(table: pd.DataFrame, tasks: Sequence[Task]) -> None:
+    """Their answers go to the cache."""
+    for task in tasks:
+        test = _asked(table, task.run)
+        alone = (test["gpus"] == 1).to_numpy()
+        fit: Fit = pkgutil.resolve_name(task.method.code)
+        predict = fit(_part(table, task.run.train), _part(table, task.run.validation))
+        step_ms = np.full(len(test), np.nan)
+        step_ms[alone] = predict(test[alone].reset_index(drop=True))
+        save_answer(task.key, Answer.of(step_ms))
+
+
+def own_answer(table: pd.DataFrame, task: Task) -> Answer:
+    """A user's method also learns from rows on several GPUs, where it is tested on such rows."""
+    run, test = task.run, _asked(table, task.run)
+    several = (test["gpus"] > 1).any()
+    parts = ((run.train, run.head_train), (run.validation, run.head_validation))
+    predict = own_fit(task.method.code)(*(_part(table, np.concatenate(part[: 1 + several])) for part in parts))
+
+    def checked(rows: pd.DataFrame) -> np.ndarray:
+        answer = predict(rows)
+        with contextlib.suppress(TypeError, ValueError):
+            step_ms = np.asarray(answer, float)
+            if step_ms.shape == (len(test),) and not np.isinf(step_ms).any():
+                return step_ms
+        raise GpucastError(
+            f"The predictor of {task.method.code} must return a finite time in ms, or NaN, for each of its "
+            f"{len(test):,} rows."
+        )
+
+    alone = test.assign(gpus=1, gpus_per_node=8, link=None, network=None, strategy="ddp")
+    return Answer.of(checked(test), checked(alone) if several else None)
+
+
+def published_answer(corpus: Corpus, task: Task) -> Answer:
+    rows = [corpus.rows[index] for index in task.run.test]
+    times_ms = load_published()[task.method.code] if any(row.table.startswith("label/") for row in rows) else {}
+    return Answer.of(np.array([times_ms.get(row.table, np.nan) for row in rows]))
+
+
+def _part(table: pd.DataFrame, indices: np.ndarray) -> pd.DataFrame:
+    return table.iloc[indices].reset_index(drop=True)
+
+
+def _asked(table: pd.DataFrame, run: Run) -> pd.DataFrame:
+    return _part(table, run.test).drop(columns="latency_ms")

@@ -1,0 +1,94 @@
+"""The leaderboard's pictures. They are pixels, from which no measured row can be read back."""
+
+import io
+import warnings
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, NullFormatter
+
+from gpucast.leaderboard.methods import OURS, SEVERAL_GPUS
+from gpucast.leaderboard.scores import Outcome
+from gpucast.report.page import COLOURS, new_figure
+
+_DOTS_PER_INCH = 110
+_MARKERS = "o^s"
+_MOST_BARS = 6
+_MOST_LEGEND_ENTRIES = 14
+
+
+def scatter_png(outcome: Outcome, method: str) -> bytes:
+    """Predicted against measured, beside the same rows' errors or, on several GPUs, their speed-ups."""
+    cases, predicted = outcome.cases, outcome.predicted(method)
+    several = outcome.split in SEVERAL_GPUS
+    groups = cases[{"gpu": "run", "neusight": "device"}.get(outcome.split, "source")]
+    unit = "throughput (samples/s)" if several else "step time (ms)"
+    with new_figure(10, 4.2) as figure:
+        left, right = figure.subplots(1, 2)
+        _against(left, cases["value"], predicted["value"], groups, unit)
+        if several:
+            _against(right, cases["speedup"], predicted["speedup"], groups, "speed-up over one GPU")
+        else:
+            _scatter(right, cases["value"], (predicted["value"] / cases["value"]).clip(0.25, 4), groups)
+            right.axhspan(0.9, 1.1, color="#000", alpha=0.07, linewidth=0)
+            right.axhline(1, color="#333", linewidth=0.8)
+            right.set(xlabel=f"measured {unit}", ylabel="predicted / measured (band: 10%)", ylim=(0.23, 4.3))
+            right.set_yticks([0.25, 0.5, 1, 2, 4], ["≤ 0.25", "0.5", "1", "2", "≥ 4"])
+            right.minorticks_off()
+        handles, labels = (part[:_MOST_LEGEND_ENTRIES] for part in left.get_legend_handles_labels())
+        for handle in figure.legend(handles, labels, loc="outside right center").legend_handles:
+            handle.set(alpha=1, sizes=[30])  # type: ignore[union-attr]
+        figure.suptitle(f"{method} on the {outcome.split} split")
+        return _png(figure)
+
+
+def headline_png(errors: dict[str, pd.Series]) -> bytes:
+    """A panel for each title, with the mean errors of the best methods."""
+    columns = min(len(errors), 3)
+    rows = -(-len(errors) // columns)
+    with new_figure(3.7 * columns, 2.1 * rows + 0.3) as figure:
+        for index, (title, by_method) in enumerate(errors.items(), 1):
+            ranked = by_method.dropna().sort_values()
+            shown = ranked[(np.arange(len(ranked)) < _MOST_BARS) | (ranked.index == OURS)]
+            axes = figure.add_subplot(rows, columns, index)
+            colours = [COLOURS[0] if method == OURS else "#c3c9d1" for method in shown.index]
+            axes.bar_label(axes.barh(shown.index, shown, color=colours), fmt="%.1f", padding=3)
+            axes.set(xticks=[], ylim=(max(len(shown), _MOST_BARS) - 0.4, -0.6), xlim=(0, 1.25 * shown.max() + 0.1))
+            axes.set_title(title, fontsize=10, fontweight="bold")
+            axes.grid(False)
+            axes.spines["bottom"].set_visible(False)
+            axes.tick_params(length=0)
+        figure.supxlabel("Mean error in %, lower is better", fontsize=10)
+        return _png(figure)
+
+
+def _against(axes: Axes, measured: pd.Series, predicted: pd.Series, groups: pd.Series, quantity: str) -> None:
+    _scatter(axes, measured, predicted, groups)
+    ends = [min(axes.get_xlim()[0], axes.get_ylim()[0]), max(axes.get_xlim()[1], axes.get_ylim()[1])]
+    axes.plot(ends, ends, color="#333", linewidth=0.8)
+    axes.set(xlabel=f"measured {quantity}", ylabel=f"predicted {quantity}", xlim=ends, ylim=ends)
+
+
+def _scatter(axes: Axes, x: pd.Series, y: pd.Series, groups: pd.Series) -> None:
+    axes.set(xscale="log", yscale="log")
+    # The largest group goes underneath, and fainter, so that it hides no other.
+    for index, (name, rows) in enumerate(groups.value_counts().items()):
+        chosen = (groups == name) & (x > 0) & (y > 0)
+        style = {"color": COLOURS[index % len(COLOURS)], "marker": _MARKERS[index // len(COLOURS) % len(_MARKERS)]}
+        size, alpha = np.clip(200 / rows**0.5, 3, 22), np.clip(20 / rows**0.5, 0.2, 0.85)
+        axes.scatter(x[chosen], y[chosen], size, alpha=alpha, linewidths=0, label=name, **style)  # type: ignore[arg-type]
+    for axis in (axes.xaxis, axes.yaxis):
+        plain = FuncFormatter(lambda value, _: f"{value:,g}")
+        low, high = axis.get_view_interval()
+        axis.set_major_formatter(plain)
+        axis.set_minor_formatter(plain if high < 8 * low else NullFormatter())
+
+
+def _png(figure: Figure) -> bytes:
+    picture = io.BytesIO()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure.savefig(picture, format="png", dpi=_DOTS_PER_INCH, metadata={"Software": None})
+    return picture.getvalue()

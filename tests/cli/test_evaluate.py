@@ -1,0 +1,154 @@
+import csv
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from toy_measurements import GPUS, WIDTHS, perceptron, toy_row
+
+import gpucast
+from gpucast.dataset.rows import to_row
+
+SAMPLE = Path(__file__).parent.parent / "compat" / "results-v1"
+MINE = """
+def double(train, validation):
+    print("chatter")
+    return lambda test: 2 * (0.5 + 1.6 * test["compute_ms"]) * (1 + (test["gpus"] - 1) / 20)
+
+def peek(train, validation):
+    return lambda test: test["latency_ms"]
+
+def short(train, validation):
+    return lambda test: [1.0]
+
+def nothing(train, validation):
+    pass
+"""
+
+
+def write_rows(name, rows):
+    Path(name).write_text("".join(json.dumps(to_row(row)) + "\n" for row in rows))
+
+
+def read_scores(folder):
+    with (Path(folder) / "leaderboard.csv").open() as file:
+        return {(row["split"], row["subset"], row["method"]): row for row in csv.DictReader(file)}
+
+
+@pytest.fixture(autouse=True)
+def workplace(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    rows = [toy_row(number, gpu) for number in range(len(WIDTHS) - 1) for gpu in GPUS[:2]]
+    write_rows("runs.jsonl", [*rows, toy_row(2, "T4", 2), toy_row(2, "T4", 16)])
+    Path("mine.py").write_text(MINE)
+
+
+@pytest.fixture
+def evaluate(cli):
+    return lambda *arguments: cli("evaluate", "--data", "runs.jsonl", "workers=1", *arguments)
+
+
+def test_a_partial_run_keeps_the_other_rows(evaluate):
+    code, out, _ = evaluate("--split", "model", "--method", "gnn,flops,habitat", "--out", "mine", "epochs=1")
+    assert code == 0
+    assert "Cannot enter: habitat" in out
+    first = read_scores("mine")
+    assert ",".join(first["model", "all", "gnn"]) == (
+        "split,subset,method,rows,mape,median_ape,within_10,kendall_tau,coverage_90"
+    )
+    assert float(first["model", "all", "flops"]["mape"]) < 0.1
+    assert 0 <= float(first["model", "all", "gnn"]["coverage_90"]) <= 100
+
+    assert evaluate("--split", "model,gpu", "--method", "roofline", "--out", "mine", "epochs=1")[0] == 0
+    second = read_scores("mine")
+    assert first.items() < second.items()
+    assert {method for _, _, method in second.keys() - first.keys()} == {"roofline"}
+    page = Path("mine/index.html").read_text()
+    assert "The predictions of gnn" in page
+    assert "Split: gpu" in page
+    assert "image/svg" not in page
+
+
+def test_other_settings_never_touch_the_committed_figures(evaluate):
+    shutil.copytree(SAMPLE, "results")
+    arguments = "--split", "model", "--method", "roofline"
+    code, _, err = evaluate(*arguments, "--out", "results")
+    assert (code, "other settings" in err) == (2, True)
+    assert evaluate(*arguments)[0] == evaluate(*arguments, "--salt", "a")[0] == 0
+    assert len(list(Path("runs").glob("*/leaderboard.csv"))) == 2
+    assert {p.name: p.read_bytes() for p in Path("results").iterdir()} == {
+        p.name: p.read_bytes() for p in SAMPLE.iterdir()
+    }
+
+
+def test_a_users_method_is_scored_on_one_gpu_and_on_several(evaluate):
+    code, out, err = evaluate("--split", "model,scale,neusight", "--method", "mine.py:double", "--json")
+    errors = {(row["split"], row["subset"]): row["mape"] for row in json.loads(out)}
+    assert code == 0
+    assert "no rows for these splits: neusight" in err
+    assert [errors["model", "lab"], errors["scale", "lab"], errors["scale", "lab-speedup"]] == [100, 50, 0]
+
+
+def test_a_checkpoint_is_scored_as_it_predicts_and_names_stay_text(cli):
+    rows = [replace(toy_row(3, "T4"), family="=<script>", source="<b>|") for _ in range(3)]
+    module, example = perceptron(WIDTHS[3])
+    predicted_ms = gpucast.predict(module, args=(example,), gpu="T4", mode="train", optimizer="sgd").latency_ms
+    write_rows("slow.jsonl", [replace(row, latency_ms=2 * predicted_ms) for row in rows])
+    code, out, _ = cli("evaluate", "--checkpoint", "packaged", "--data", "slow.jsonl", "--json", "--out", "scores")
+    assert code == 0
+    assert [(row["rows"], row["mape"]) for row in json.loads(out)] == [(3, pytest.approx(50, abs=0.1))] * 2
+    page = Path("scores/index.html").read_text()
+    assert "&lt;script&gt;" in page
+    assert "<script" not in page
+    assert ",'=<script>," in Path("scores/worst.csv").read_text()
+
+
+def test_the_headline_comes_from_stored_results(cli):
+    assert cli("evaluate", "--markdown", "--out", SAMPLE)[1].splitlines()[2:] == [
+        "| Unseen families, every source | family, all | 1,200 | 1.0% | 3.0% flops | 4.0% trees |"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("evaluation.json", '{"version": 2, "settings": {}}', "newer gpucast"),
+        ("evaluation.json", '{"version": 1}', "damaged"),
+        ("leaderboard.csv", "split,rows\nmodel,many\n", "damaged"),
+    ],
+)
+def test_a_damaged_or_newer_folder_is_refused_before_any_work(cli, name, text, cause):
+    shutil.copytree(SAMPLE, "results")
+    Path("results", name).write_text(text)
+    code, _, err = cli("evaluate")
+    assert (code, cause in err, Path("results", name).read_text()) == (2, True, text)
+
+
+def test_someone_elses_page_is_not_overwritten(evaluate):
+    Path("index.html").write_text("mine")
+    assert evaluate("--out", ".")[0] == 2
+    assert Path("index.html").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("--split models", "Unknown split 'models'"),
+        ("--method tree", "Unknown method 'tree'"),
+        ("--split neusight", "no rows"),
+        ("--checkpoint packaged --salt a", "--checkpoint needs --data"),
+        ("--markdown", "Run an evaluation first"),
+        ("--out mine.py", "is a file"),
+        ("--method yours.py:double", "There is no file yours.py"),
+        ("--method mine.py:doble", "Did you mean double"),
+        ("--method mine.py:peek", "KeyError"),
+        ("--method mine.py:short", "for each of its"),
+        ("--method mine.py:nothing", "must return a function"),
+    ],
+)
+def test_bad_input_gets_one_message(evaluate, arguments, cause):
+    code, out, err = evaluate(*arguments.split())
+    assert (code, out) == (2, "")
+    assert cause in err
+    assert not Path("runs").exists()

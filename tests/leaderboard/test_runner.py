@@ -1,0 +1,145 @@
+import pickle
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from toy_measurements import toy_corpus
+
+from gpucast.dataset.splits import fold
+from gpucast.gnn import fit
+from gpucast.gnn.config import Config
+from gpucast.gnn.corpus import Corpus
+from gpucast.gnn.network import Network
+from gpucast.gnn.scaling import fit as scaling_fit
+from gpucast.leaderboard import dippm, linear, runner, store
+from gpucast.leaderboard.methods import find_methods
+from gpucast.leaderboard.runner import run_splits
+
+CONFIG = Config(data=("toy",), workers=1, width=8, head_width=8)
+
+
+@pytest.fixture
+def seen(monkeypatch, tmp_path):
+    """What reaches each training. A network is not trained, but its weights depend on every time it is given."""
+    seen = SimpleNamespace(networks=[], heads=[], tables=[])
+
+    def train_network(train, validation, vocabulary, config, *_, **__):
+        seen.networks.append(Corpus(train.rows + validation.rows, train.graphs + validation.graphs))
+        torch.manual_seed(int(1000 * seen.networks[-1].latency_ms.sum()))
+        network = Network(config, vocabulary)
+        torch.nn.init.normal_(network.out.weight, std=0.1)
+        return network
+
+    def fit_scaling(cases, held, *rest):
+        seen.heads.append([case.measurement for case in (*cases, *held)])
+        return scaling_fit.fit_scaling(cases, held, *rest)
+
+    def roofline(train, validation):
+        seen.tables.append([row for part in (train, validation) for row in part.itertuples()])
+        return lambda test: test["roofline_ms"]
+
+    monkeypatch.setenv("GPUCAST_CACHE", str(tmp_path))
+    monkeypatch.setattr(fit, "train_network", train_network)
+    monkeypatch.setattr(fit, "fit_scaling", fit_scaling)
+    monkeypatch.setattr(linear, "roofline", roofline)
+    monkeypatch.setattr(scaling_fit, "_STEPS", 2)
+    monkeypatch.setattr(dippm, "_EPOCHS", 2)
+    return seen
+
+
+def run(splits, methods, corpus=None, config=CONFIG, salt=""):
+    return run_splits(corpus or toy_corpus(), splits, find_methods(methods), config, salt)
+
+
+@pytest.mark.parametrize(("split", "key", "salt"), [("model", "architecture", ""), ("family", "family", "pepper")])
+def test_no_test_model_family_or_graph_reaches_training(seen, split, key, salt):
+    corpus = toy_corpus()
+    (outcome,) = run([split], ["gnn", "roofline"], salt=salt)
+    folds = [int(name[-1]) for name in outcome.cases["run"].unique()]
+    assert len(folds) == len(seen.networks) == len(seen.tables) > 0
+    for number, network, table in zip(folds, seen.networks, seen.tables, strict=True):
+        test = corpus.where(lambda row, number=number: fold(getattr(row, key), salt) == number)
+        assert network.rows
+        assert not {row.family for row in test.rows} & {row.family for row in (*network.rows, *table)}
+        trained = {graph.identity for graph in network.graphs} | {row.graph_id for row in table}
+        assert not {graph.identity for graph in test.graphs} & trained
+
+
+def test_no_test_gpu_reaches_training(seen):
+    (outcome,) = run(["gpu"], ["gnn", "roofline"])
+    assert list(outcome.cases["device"].unique()) == ["RTX-A6000", "T4"]
+    for gpu, network, table in zip(["RTX-A6000", "T4"], seen.networks, seen.tables, strict=True):
+        assert {row.device.name for row in network.rows} == {row.gpu for row in table}
+        assert gpu not in {row.gpu for row in table}
+
+
+def test_cluster_and_scale_share_a_network_and_keep_their_test_rows_from_the_head(seen):
+    cluster, _ = run(["cluster", "scale"], ["gnn", "ring"])
+    assert len(seen.networks) == 1
+    assert {row.workload.gpus for row in seen.networks[0].rows} == {1}
+    assert {row.workload.gpus for row in seen.heads[-1]} == {2}
+    tested = [len(part) for _, part in cluster.cases.groupby("run")]
+    assert [len(rows) for rows in seen.heads[:-1]] == [12 - count for count in tested]
+
+
+@pytest.mark.parametrize(("split", "methods"), [("model", 8), ("gpu", 7), ("scale", 5)])
+def test_no_answer_changes_with_a_test_rows_measured_time(seen, monkeypatch, tmp_path, split, methods):
+    corpus = toy_corpus()
+    tested = corpus.runs(split)[0]
+    rows = [
+        replace(row, latency_ms=7 * row.latency_ms) if i in tested.test else row for i, row in enumerate(corpus.rows)
+    ]
+    (before,) = run([split], [])
+    monkeypatch.setenv("GPUCAST_CACHE", str(tmp_path / "other"))
+    (after,) = run([split], [], Corpus(rows, corpus.graphs))
+    assert len(before.answers) == methods
+    assert not np.allclose(before.cases["value"], after.cases["value"])
+    for method, answers in before.answers.items():
+        assert np.isfinite(answers[tested.name].step_ms).all()
+        np.testing.assert_array_equal(answers[tested.name], after.answers[method][tested.name], method)
+
+
+def test_finished_runs_are_kept_until_their_data_or_settings_change(seen):
+    corpus, asked = toy_corpus(), (["model"], ["gnn", "roofline"])
+    (first,) = run(*asked)
+    (again,) = run(*asked, config=replace(CONFIG, members=5))
+    assert (len(seen.networks), len(seen.tables)) == (1, 1)
+    np.testing.assert_array_equal(first.predicted("gnn"), again.predicted("gnn"))
+
+    run(*asked, config=replace(CONFIG, seed=1))
+    assert (len(seen.networks), len(seen.tables)) == (2, 1)
+    run(*asked, Corpus([replace(row, latency_ms=2 * row.latency_ms) for row in corpus.rows], corpus.graphs))
+    assert (len(seen.networks), len(seen.tables)) == (3, 2)
+
+
+def test_a_damaged_answer_is_made_again_from_the_kept_network(seen, tmp_path):
+    (first,) = run(["model"], ["gnn"])
+    for path in (tmp_path / "leaderboard").iterdir():
+        if path.is_file():
+            path.write_bytes(path.read_bytes()[:40])
+    (again,) = run(["model"], ["gnn"])
+    assert len(seen.networks) == 1
+    np.testing.assert_allclose(first.predicted("gnn"), again.predicted("gnn"))
+
+
+def test_jobs_can_be_sent_to_a_worker(seen, monkeypatch):
+    def through_a_pipe(function, jobs, workers):
+        return (function(*pickle.loads(pickle.dumps(job))) for job in jobs)
+
+    monkeypatch.setattr(runner, "run_all", through_a_pipe)
+    outcomes = run(["gpu", "scale"], ["gnn", "flops"])
+    assert all(outcome.predicted("gnn")["value"].notna().all() for outcome in outcomes)
+
+
+def test_the_code_hash_follows_meaning_and_not_form(monkeypatch, tmp_path):
+    def hashed(source):
+        (tmp_path / "a.py").write_text(source)
+        return store.code_digest("*.py")
+
+    monkeypatch.setattr(store, "PACKAGE", tmp_path)
+    plain = hashed("import a\nimport b\ndef f(x):\n    return x + 1\n")
+    assert plain == hashed('"""Words."""\nimport b, a\n\ndef f(x: int) -> int:\n    "More."\n    return (x+1)  # why\n')
+    assert plain != hashed("import a\nimport b\ndef f(x):\n    return x + 2\n")
+    assert plain != hashed("import c as a\nimport b\ndef f(x):\n    return x + 1\n")

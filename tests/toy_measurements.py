@@ -1,0 +1,50 @@
+"""A small corpus for the leaderboard's tests. Its times follow a formula, and are never reported."""
+
+import json
+from dataclasses import replace
+from functools import cache
+from itertools import product
+
+import torch
+from torch import nn
+
+from gpucast.dataset.record import Measurement
+from gpucast.gnn.corpus import build_corpus
+from gpucast.graph.recipe import Recipe
+from gpucast.hardware.catalogue import find_device
+from gpucast.workload import Workload
+
+BATCH = 512
+# Eleven distinct graphs. The last model is the first one again, under another name and in another family.
+WIDTHS = (*range(512, 6144, 512), 512)
+GPUS = ("T4", "RTX-A6000", "A100-SXM4-40GB", "V100S-PCIe-32GB")
+
+
+def perceptron(width):
+    return nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width)), torch.empty(BATCH, width)
+
+
+def forward_flops(width):
+    return 2 * 2 * BATCH * width**2
+
+
+def toy_row(number, gpu, gpus=1):
+    width, device = WIDTHS[number], find_device(gpu)
+    return Measurement(
+        source="lab",
+        system=gpu,
+        recipe=Recipe(model="toy_measurements:perceptron", config=json.dumps({"width": width})),
+        workload=Workload(batch=BATCH, mode="train", optimizer="sgd", gpus=gpus),
+        device=device,
+        architecture=f"perceptron{number}",
+        family=f"kin{number}",
+        latency_ms=(0.5 + 4 * forward_flops(width) / device.fp32_tflops / 1e9) * (1 + (gpus - 1) / 20),
+    )
+
+
+@cache
+def toy_corpus():
+    single = build_corpus([toy_row(number, GPUS[0]) for number in range(len(WIDTHS))])
+    assert not single.left_out
+    cases = [*product(range(len(WIDTHS)), GPUS, [1]), *product([2, 7], GPUS[:3], [2, 16])]
+    return replace(single, rows=[toy_row(*case) for case in cases], graphs=[single.graphs[case[0]] for case in cases])
