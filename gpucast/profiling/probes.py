@@ -134,14 +134,19 @@ def _compute_probes(device: torch.device, dtype: torch.dtype) -> Iterator[Probe]
         yield f"matmul {one}", 2.0 * one**3, matmul(one)
 
     if "onednn" in _layouts(device) and dtype == torch.float32:
-        # The BLAS library can be far from the peak on another maker's processor. oneDNN's direct convolution, on data
-        # in its own layout and in cache, is little else than fused multiply-adds.
+        # The BLAS library can be far from the peak on another maker's processor. oneDNN's kernels, on data in cache,
+        # are little else than fused multiply-adds, and which of them comes nearest depends on the processor.
+        threads = torch.get_num_threads()
+        for width in (128, 512):
+            rows, weight = (torch.randn(count, width).to_mkldnn() for count in (2048 * threads, width))
+            yield f"oneDNN matmul {width}", 2.0 * rows.numel() * width, partial(functional.linear, rows, weight)
         for channels in (64, 128):
-            images = _blocked(torch.randn(2 * torch.get_num_threads(), channels, 34, 34))
-            weight = torch.randn(channels, channels, 5, 5).to_mkldnn()
-            weight = torch._C._nn.mkldnn_reorder_conv2d_weight(weight, [0, 0], [1, 1], [1, 1], 1)
+            images, weight = torch.randn(2 * threads, channels, 34, 34), torch.randn(channels, channels, 5, 5)
             flops = 2.0 * len(images) * 30 * 30 * weight.numel()
-            yield f"convolution {channels}", flops, partial(functional.conv2d, images, weight)
+            last = (each.contiguous(memory_format=torch.channels_last) for each in (images, weight))
+            yield f"channels-last convolution {channels}", flops, partial(functional.conv2d, *last)
+            weight = torch._C._nn.mkldnn_reorder_conv2d_weight(weight.to_mkldnn(), [0, 0], [1, 1], [1, 1], 1)
+            yield f"blocked convolution {channels}", flops, partial(functional.conv2d, _blocked(images), weight)
 
 
 def _streams(device: torch.device, buffer_bytes: int) -> Iterator[Probe]:
