@@ -2,8 +2,8 @@
 
     python benchmarks/capture_all.py results.jsonl [--train-every 10]
 
-Every model is captured for inference, and every tenth for training too (all of transformers, detection, segmentation and
-video). The sample that is trained is also traced at its real batch, to check the graph that claims to serve every
+Every model is captured for inference, and every tenth for training too (all of transformers, detection, segmentation
+and video). The sample that is trained is also traced at its real batch, to check the graph that claims to serve every
 batch. Run it again to go on after a stop.
 """
 
@@ -70,8 +70,9 @@ def summarise(rows):
     for (library, mode), group in sorted(groups.items()):
         done = [row for row in group if "error" not in row]
         print(
-            f"{library} {mode}: {len(done)} of {len(group)} captured, {sum(row['every_batch'] for row in done)} for every "
-            f"batch; median {statistics.median(row['seconds'] for row in done):.2f} s; "
+            f"{library} {mode}: {len(done)} of {len(group)} captured, "
+            f"{sum(row['every_batch'] for row in done)} for every batch; "
+            f"median {statistics.median(row['seconds'] for row in done):.2f} s; "
             f"at most {max(row['nodes'] for row in done):,} nodes"
         )
     print("Unknown operators:", dict(collections.Counter(op for row in rows for op in row.get("unknown", ()))))

@@ -2,10 +2,12 @@
 
 import inspect
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any, TypeVar, get_args
 
 import typer
 
+from gpucast.errors import GpucastError
 from gpucast.workload import Mode, Optimizer, Precision, Strategy, Workload
 
 Command = TypeVar("Command", bound=Callable[..., None])
@@ -16,6 +18,20 @@ Model = Annotated[
 ]
 Gpu = Annotated[str, typer.Option(help="A name from `gpucast hardware`, or a spec file.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def several(text: str) -> Any:
+    return typer.Option(help=f"{text} Several, with commas.")
+
+
+def split_values(texts: list[str] | None) -> list[str]:
+    """The distinct values of a flag that can be repeated and takes commas."""
+    return list(dict.fromkeys(part.strip() for text in texts or () for part in text.split(",")))
+
+
+def check_picture(path: Path) -> None:
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise GpucastError(f"The plot's name must end in .png, .svg or .pdf, not {path}.")
 
 
 def _choices(literal: Any) -> str:

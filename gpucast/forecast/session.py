@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from gpucast.forecast.subject import MODEL_KEYWORDS, Subject
 from gpucast.gnn.checkpoint import load_checkpoint
 from gpucast.gnn.encode import encode
 from gpucast.gnn.predictor import Predictor
-from gpucast.gnn.scaling.strategies import ParallelStep, parallel_step
+from gpucast.gnn.scaling.strategies import ParallelStep, Spread, check_spread, parallel_steps
 from gpucast.gnn.step import LIMITS, Setting, StepTime
 from gpucast.graph.ir import Affine, Graph
 from gpucast.workload import Workload
@@ -52,10 +53,23 @@ class Forecaster:
 
     def forecast(self, requests: Sequence[Request]) -> list[Forecast]:
         """All in one batched pass of the network."""
-        settings = [Setting(request.device, on_one_gpu(request.workload)) for request in requests]
-        distinct = list(dict.fromkeys(settings))
-        steps = dict(zip(distinct, self._step_times(distinct), strict=True))
-        return [self._finish(request, alone, steps[alone]) for request, alone in zip(requests, settings, strict=True)]
+        captures = [self.check(request) for request in requests]
+        places: dict[Setting, int] = {}
+        place_of = [places.setdefault(self._setting(request), len(places)) for request in requests]
+        graphs = {place: captured.encoded for place, captured in zip(place_of, captures, strict=True)}
+        distinct = self.predictor.ensemble.step_times(list(graphs.values()), list(places))
+        steps = [distinct[place] for place in place_of]
+        spreads = [
+            Spread(captured.graph, request.device, request.workload, partial(self._time_step, request, step))
+            for request, captured, step in zip(requests, captures, steps, strict=True)
+        ]
+        return list(map(self._finish, requests, captures, steps, parallel_steps(self.predictor.scaling, spreads)))
+
+    def check(self, request: Request) -> _Captured:
+        """Raise if the model cannot be run this way."""
+        captured = self._capture(request.workload)
+        check_spread(captured.graph, request.device, request.workload)
+        return captured
 
     def max_batch(self, request: Request) -> int | None:
         return self._capture(request.workload).footprints.max_batch(request.device, request.workload)
@@ -66,19 +80,23 @@ class Forecaster:
             self._captured[id(graph)] = _Captured(graph, self.predictor)
         return self._captured[id(graph)]
 
-    def _step_times(self, settings: Sequence[Setting]) -> list[StepTime]:
-        return self.predictor.ensemble.step_times([self._capture(s.workload).encoded for s in settings], settings)
+    def _setting(self, request: Request) -> Setting:
+        workload = request.workload if request.workload.gpus == 1 else on_one_gpu(request.workload)
+        return Setting(request.device, workload, self.predictor.calibration(request.device).protocol)
 
-    def _finish(self, request: Request, alone: Setting, step: StepTime) -> Forecast:
-        device, workload, feed = request.device, request.workload, request.feed
-        captured, predictor = self._capture(workload), self.predictor
+    def _time_step(self, request: Request, step: StepTime, batch: int) -> StepTime:
+        if batch == request.workload.batch:
+            return step
+        setting = self._setting(replace(request, workload=replace(request.workload, batch=batch)))
+        return self.predictor.ensemble.step_times([self._capture(setting.workload).encoded], [setting])[0]
 
-        def time_step(batch: int) -> StepTime:
-            if batch == workload.batch:
-                return step
-            return self._step_times([alone._replace(workload=replace(alone.workload, batch=batch))])[0]
-
-        parallel = parallel_step(predictor.scaling, captured.graph, device, workload, time_step)
+    def _finish(self, request: Request, captured: _Captured, step: StepTime, parallel: ParallelStep) -> Forecast:
+        device, workload, feed, predictor = request.device, request.workload, request.feed, self.predictor
+        exposed_ms = parallel.exposed_communication_ms
+        if extra_ms := predictor.calibration(device).extra_communication_ms(device, workload, exposed_ms):
+            parallel = replace(
+                parallel, latency_ms=parallel.latency_ms + extra_ms, exposed_communication_ms=exposed_ms + extra_ms
+            )
         doubts = predictor.doubts(
             Setting(device, workload), step.host_share, parallel.exposed_communication_ms / parallel.latency_ms
         )

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from gpucast.errors import GpucastError
-from gpucast.graph.build import build_graph, example_batch, graph_key
+from gpucast.graph.build import build_graph, example_batch, variant
 from gpucast.graph.ir import Graph
 from gpucast.graph.recipe import Recipe
 from gpucast.workload import Workload
@@ -43,7 +43,8 @@ class Subject:
         self._module = model if isinstance(model, nn.Module) else None
         self.name = model if isinstance(model, str) else type(model).__name__
         self._recipe = Recipe(model=self.name, size=size, seq_len=seq_len, input=shapes)
-        self._graphs: dict[tuple[str, int | None], Graph] = {}
+        self._graphs: dict[tuple[object, int | None], Graph] = {}
+        self._failures: dict[tuple[object, int], str] = {}
 
     @cached_property
     def batch(self) -> int:
@@ -55,10 +56,17 @@ class Subject:
         return inputs_batch(self._args, self._kwargs)
 
     def graph(self, workload: Workload) -> Graph:
-        key = graph_key(self._recipe, workload)
+        key = variant(workload)
         graph = self._graphs.get((key, None)) or self._graphs.get((key, workload.batch))
         if graph is None:
-            graph = self._capture(workload)
+            # A sweep asks again for each GPU, and a capture can take seconds to fail.
+            if (key, workload.batch) in self._failures:
+                raise GpucastError(self._failures[key, workload.batch])
+            try:
+                graph = self._capture(workload)
+            except GpucastError as error:
+                self._failures[key, workload.batch] = str(error)
+                raise
             self._graphs[key, graph.only_batch] = graph
         return graph
 

@@ -43,6 +43,13 @@ def graph_key(recipe: Recipe, workload: Workload) -> str:
     return _digest(
         [getattr(recipe, field.name) for field in dataclasses.fields(recipe)],
         read_config(name) if library == "hf" else None,
+        *variant(workload),
+    )
+
+
+def variant(workload: Workload) -> tuple[object, ...]:
+    """What in a workload, besides the batch, changes the graph."""
+    return (
         workload.mode,
         "fp32" if workload.precision in ("fp32-strict", "tf32") else workload.precision,
         workload.optimizer if workload.mode == "train" else None,

@@ -3,7 +3,7 @@
 import csv
 import re
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, lru_cache
 from importlib import resources
 from pathlib import Path
 from typing import Any, Literal
@@ -98,6 +98,7 @@ def _is_spec(what: str, value: object) -> bool:
     return isinstance(value, Path) or value.lower().endswith(SETTINGS_SUFFIXES)
 
 
+@lru_cache(maxsize=1024)
 def _named_link(name: str, device: Device) -> Link:
     base = name.removesuffix(_NO_PEER_TO_PEER) if re.fullmatch(rf"pcie\d?{_NO_PEER_TO_PEER}", name) else name
     if base not in link_names():

@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
+from gpucast.report.text_table import aligned
+
 
 def comparison_rows(errors: Mapping[str, Mapping[str, float]]) -> list[dict[str, Any]]:
     """A row for each setting, best first, with the mean over its seeds. `errors` is by run name, then by source."""
@@ -26,5 +28,4 @@ def comparison_rows(errors: Mapping[str, Mapping[str, float]]) -> list[dict[str,
 
 def comparison_table(rows: list[dict[str, Any]]) -> str:
     cells = [list(rows[0]), *(["-" if value is None else str(value) for value in row.values()] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
+    return aligned(cells)

@@ -1,19 +1,14 @@
 """The leaderboard's pictures. They are pixels, from which no measured row can be read back."""
 
-import io
-import warnings
-
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
 from gpucast.leaderboard.methods import OURS, SEVERAL_GPUS
 from gpucast.leaderboard.scores import Outcome
-from gpucast.report.page import COLOURS, new_figure
+from gpucast.report.page import COLOURS, figure_bytes, new_figure
 
-_DOTS_PER_INCH = 110
 _MARKERS = "o^s"
 _MOST_BARS = 6
 _MOST_LEGEND_ENTRIES = 14
@@ -41,7 +36,7 @@ def scatter_png(outcome: Outcome, method: str) -> bytes:
         for handle in figure.legend(handles, labels, loc="outside right center").legend_handles:
             handle.set(alpha=1, sizes=[30])  # type: ignore[union-attr]
         figure.suptitle(f"{method} on the {outcome.split} split")
-        return _png(figure)
+        return figure_bytes(figure, ".png")
 
 
 def headline_png(errors: dict[str, pd.Series]) -> bytes:
@@ -61,7 +56,7 @@ def headline_png(errors: dict[str, pd.Series]) -> bytes:
             axes.spines["bottom"].set_visible(False)
             axes.tick_params(length=0)
         figure.supxlabel("Mean error in %, lower is better", fontsize=10)
-        return _png(figure)
+        return figure_bytes(figure, ".png")
 
 
 def _against(axes: Axes, measured: pd.Series, predicted: pd.Series, groups: pd.Series, quantity: str) -> None:
@@ -84,11 +79,3 @@ def _scatter(axes: Axes, x: pd.Series, y: pd.Series, groups: pd.Series) -> None:
         low, high = axis.get_view_interval()
         axis.set_major_formatter(plain)
         axis.set_minor_formatter(plain if high < 8 * low else NullFormatter())
-
-
-def _png(figure: Figure) -> bytes:
-    picture = io.BytesIO()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure.savefig(picture, format="png", dpi=_DOTS_PER_INCH, metadata={"Software": None})
-    return picture.getvalue()

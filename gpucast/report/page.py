@@ -52,11 +52,18 @@ def new_figure(width_in: float = 5.0, height_in: float = 3.4) -> Iterator[Figure
         yield Figure(figsize=(width_in, height_in), layout="constrained")
 
 
-def inline_figure(figure: Figure, description: str) -> Markup:
-    """An <img> that holds the figure as SVG. Unlike inline SVG, it cannot clash with the page's ids or run code."""
-    picture = io.BytesIO()
+def figure_bytes(figure: Figure, suffix: str) -> bytes:
+    """The figure as the file that a name ending in `suffix` would hold."""
+    picture, kind = io.BytesIO(), suffix[1:].lower()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the tables beside a figure have the names in full
-        figure.savefig(picture, format="svg", metadata={"Date": None, "Creator": None})
-    encoded = base64.b64encode(picture.getvalue()).decode()
+        figure.savefig(
+            picture, format=kind, dpi=130, metadata={"Date": None, "Creator": None} if kind == "svg" else None
+        )
+    return picture.getvalue()
+
+
+def inline_figure(figure: Figure, description: str) -> Markup:
+    """An <img> that holds the figure as SVG. Unlike inline SVG, it cannot clash with the page's ids or run code."""
+    encoded = base64.b64encode(figure_bytes(figure, ".svg")).decode()
     return Markup('<img alt="{}" src="data:image/svg+xml;base64,{}">').format(description, encoded)

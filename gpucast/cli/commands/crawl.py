@@ -3,19 +3,15 @@ import sys
 import time
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gpucast.cli.options import Json
+from gpucast.cli.options import Json, several
 
 if TYPE_CHECKING:
     from gpucast.profiling.case import Case, Outcome
     from gpucast.profiling.crawl import Tally
-
-
-def _several(text: str) -> Any:
-    return typer.Option(help=f"{text} Several, with commas.")
 
 
 def command(
@@ -30,20 +26,20 @@ def command(
     ] = None,
     gpu: Annotated[str | None, typer.Option(help="The device's name or spec file. Default: as detected.")] = None,
     threads: Annotated[int | None, typer.Option(help="Threads of each process on the CPU. Default: all cores.")] = None,
-    batch: Annotated[str | None, _several("Samples per replica. Default: 1.")] = None,
-    global_batch: Annotated[str | None, _several("Samples per step over all replicas, in place of --batch.")] = None,
-    size: Annotated[str | None, _several("The image's side. Default: the model's own.")] = None,
-    seq_len: Annotated[str | None, _several("Tokens per sample. Default: the model's own.")] = None,
+    batch: Annotated[str | None, several("Samples per replica. Default: 1.")] = None,
+    global_batch: Annotated[str | None, several("Samples per step over all replicas, in place of --batch.")] = None,
+    size: Annotated[str | None, several("The image's side. Default: the model's own.")] = None,
+    seq_len: Annotated[str | None, several("Tokens per sample. Default: the model's own.")] = None,
     input: Annotated[list[str] | None, typer.Option(help="An input's shape for a factory. Repeat for more.")] = None,
-    mode: Annotated[str | None, _several("infer (the default) or train.")] = None,
-    precision: Annotated[str | None, _several("As for `predict`. Default: fp32.")] = None,
-    optimizer: Annotated[str | None, _several("As for `predict`. Default: adamw.")] = None,
+    mode: Annotated[str | None, several("infer (the default) or train.")] = None,
+    precision: Annotated[str | None, several("As for `predict`. Default: fp32.")] = None,
+    optimizer: Annotated[str | None, several("As for `predict`. Default: adamw.")] = None,
     channels_last: Annotated[bool, typer.Option("--channels-last", help="Use the channels-last layout.")] = False,
     compile: Annotated[bool, typer.Option("--compile", help="Use torch.compile.")] = False,
-    accumulate: Annotated[str | None, _several("Forward and backward passes per optimizer step.")] = None,
-    gpus: Annotated[str | None, _several("GPUs of one node, or processes on the CPU. Default: 1.")] = None,
+    accumulate: Annotated[str | None, several("Forward and backward passes per optimizer step.")] = None,
+    gpus: Annotated[str | None, several("GPUs of one node, or processes on the CPU. Default: 1.")] = None,
     gpus_per_node: Annotated[int | None, typer.Option(help="GPUs in the node, to record in the rows.")] = None,
-    strategy: Annotated[str | None, _several("ddp (the default), dp or fsdp.")] = None,
+    strategy: Annotated[str | None, several("ddp (the default), dp or fsdp.")] = None,
     link: Annotated[str | None, typer.Option(help="The link between the GPUs, to record in the rows.")] = None,
     network: Annotated[str | None, typer.Option(help="The network between nodes, to record in the rows.")] = None,
     timeout: Annotated[float | None, typer.Option(help="Seconds before a case is given up. Default: 600.")] = None,

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from gpucast.cli.options import Json
+from gpucast.cli.options import Json, split_values
 from gpucast.errors import GpucastError, check_choice
 
 
@@ -43,12 +43,12 @@ def command(
     from gpucast.gnn.config import Config, read_config
     from gpucast.leaderboard.methods import find_methods
 
-    splits = [name.lower() for name in _listed(split)] or list(SPLITS)
+    splits = [name.lower() for name in split_values(split)] or list(SPLITS)
     for name in splits:
         check_choice("split", name, SPLITS)
     if checkpoint is not None and (not data or split or method or salt or config or overrides):
         raise GpucastError("--checkpoint needs --data, and takes no --split, --method, --salt or training settings.")
-    methods = find_methods(_listed(method))
+    methods = find_methods(split_values(method))
     settings, *grid = read_config(config, overrides or ()).values()
     if grid:
         raise GpucastError(f"{config} has a grid, and an evaluation takes one set of settings.")
@@ -88,7 +88,3 @@ def command(
         write_report(folder, outcomes)
     print(json.dumps(results.records(scores), indent=2) if as_json else scores_text(scores))
     print(f"Wrote {folder / results.SCORES_FILE} and {folder / results.PAGE_FILE}", file=sys.stderr)
-
-
-def _listed(values: list[str] | None) -> list[str]:
-    return list(dict.fromkeys(part.strip() for value in values or () for part in value.split(",")))

@@ -9,6 +9,7 @@ import typer
 from gpucast.hardware.catalogue import find_device, list_devices
 from gpucast.hardware.device import Device
 from gpucast.hardware.spec import spec_text
+from gpucast.report.text_table import aligned
 
 _TEXT_COLUMNS = ("name", "architecture")
 _NUMBER_COLUMNS = ("memory_gb", "memory_gbps", "fp32_tflops", "fp16_tflops", "nvlink_gbps")
@@ -33,12 +34,7 @@ def command(
 
 
 def _table(devices: tuple[Device, ...]) -> str:
-    # By hand, because importing and running rich would take longer than all the rest of this command.
-    rows = [[*_TEXT_COLUMNS, *_NUMBER_COLUMNS, "checked"], *map(_cells, devices)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    aligns = "<" * len(_TEXT_COLUMNS) + ">" * len(_NUMBER_COLUMNS) + "<"
-    lines = ("  ".join(map("{:{}{}}".format, row, aligns, widths)) for row in rows)
-    return "\n".join(line.rstrip() for line in lines)
+    return aligned([[*_TEXT_COLUMNS, *_NUMBER_COLUMNS, "checked"], *map(_cells, devices)], right=_NUMBER_COLUMNS)
 
 
 def _cells(device: Device) -> list[str]:

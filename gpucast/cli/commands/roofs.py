@@ -1,4 +1,3 @@
-import io
 import json
 import sys
 from dataclasses import asdict
@@ -7,14 +6,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gpucast.cli.options import Json
+from gpucast.cli.options import Json, check_picture
 from gpucast.errors import GpucastError
 from gpucast.files import write_atomically
 
 if TYPE_CHECKING:
     from gpucast.profiling.roofs import Roof, Roofs
-
-_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def command(
@@ -32,8 +29,7 @@ def command(
     if out.suffix.lower() != ".toml":
         raise GpucastError(f"The spec file's name must end in .toml, not {out}.")
     plot = plot or out.with_suffix(".png")
-    if plot.suffix.lower() not in _PLOT_SUFFIXES:
-        raise GpucastError(f"The plot's name must end in {', '.join(_PLOT_SUFFIXES)}, not {plot}.")
+    check_picture(plot)
     found = measure_roofs(parse_target(device, threads), lambda scope: print(f"Measuring {scope}", file=sys.stderr))
     warnings = [
         f"{kernel.name} ({kernel.layout}, {roof.scope}) reached {kernel.share_of_roof:.0%} of the roof, "
@@ -48,7 +44,7 @@ def command(
     else:
         _print_tables(found)
     write_atomically(out, spec_text(found.device))
-    write_atomically(plot, _plot(found, plot.suffix[1:].lower()))
+    write_atomically(plot, _plot(found, plot.suffix))
     for warning in warnings:
         print(f"Warning: {warning}", file=sys.stderr)
     print(f"Wrote {plot} and {out}. Use it as --gpu {out}", file=sys.stderr)
@@ -76,7 +72,8 @@ def _print_tables(found: "Roofs") -> None:
             )
 
 
-def _plot(found: "Roofs", file_format: str) -> bytes:
+def _plot(found: "Roofs", suffix: str) -> bytes:
+    from gpucast.report.page import figure_bytes
     from gpucast.report.roofline import Point, Roofline, roofline_figure
 
     rooflines = [
@@ -94,6 +91,4 @@ def _plot(found: "Roofs", file_format: str) -> bytes:
         )
         for roof in _distinct(found)
     ]
-    picture = io.BytesIO()
-    roofline_figure(rooflines).savefig(picture, format=file_format, dpi=130)
-    return picture.getvalue()
+    return figure_bytes(roofline_figure(rooflines), suffix)

@@ -16,7 +16,7 @@ from gpucast.dataset.record import Measurement
 from gpucast.dataset.sources.allreduce import AllReduce
 from gpucast.gnn.scaling.collectives import Ring, to_columns
 from gpucast.gnn.scaling.head import LEARNED, DataParallel, Distributed, ScalingHead, Steps
-from gpucast.gnn.scaling.strategies import parallel_step, part_of, ring_of
+from gpucast.gnn.scaling.strategies import Spread, parallel_steps, part_of, ring_of
 from gpucast.gnn.scaling.summary import probe_table, summarize
 from gpucast.gnn.step import StepTime
 from gpucast.graph.ir import Graph
@@ -92,9 +92,8 @@ def predict_cases(head: ScalingHead, cases: Sequence[ScalingCase]) -> ScalingPre
 
 def _derived_ms(head: ScalingHead, case: ScalingCase) -> tuple[float, float, float]:
     row = case.measurement
-    step = parallel_step(
-        head, case.graph, row.device, row.workload, lambda batch: part_of(case.step, batch / row.workload.batch)
-    )
+    spread = Spread(case.graph, row.device, row.workload, lambda batch: part_of(case.step, batch / row.workload.batch))
+    [step] = parallel_steps(head, [spread])
     return step.latency_ms, step.single_gpu_ms, step.exposed_communication_ms
 
 

@@ -3,8 +3,9 @@
 `ddp` and `dp` are the scaling head's. The others are derived from the graph and the head's collectives.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from gpucast.dataset.record import Protocol
 from gpucast.gnn.scaling.collectives import Ring, to_columns
 from gpucast.gnn.scaling.head import LEARNED, Exchange, ScalingHead, Steps
 from gpucast.gnn.scaling.partition import layers, micro_batches, stage_of_layer, tensor_split
-from gpucast.gnn.scaling.summary import outline, probe_table, summarize
+from gpucast.gnn.scaling.summary import Summary, outline, probe_table, summarize
 from gpucast.gnn.step import StepTime
 from gpucast.graph.ir import Graph
 from gpucast.hardware.device import Device
@@ -31,32 +32,71 @@ class ParallelStep:
     warnings: tuple[str, ...] = ()
 
 
-def parallel_step(
-    head: ScalingHead, graph: Graph, device: Device, workload: Workload, time_step: Callable[[int], StepTime]
-) -> ParallelStep:
-    """`time_step(batch)` is one pass and the optimizer on one GPU. Only a pipeline asks for a second batch."""
-    step = time_step(workload.batch)
-    single_ms = step.latency_ms + extra_passes_ms(graph, device, workload, step)
-    if workload.gpus == 1 or (workload.strategy, workload.mode) == ("ddp", "infer"):
-        if workload.link is not None or workload.network is not None:
-            ring_of(device, workload)  # a link that cannot exist is an error even where it would be idle
-        return ParallelStep(latency_ms=single_ms, single_gpu_ms=single_ms)
+class Spread(NamedTuple):
+    """A step to spread over GPUs."""
 
-    summary = summarize(graph, device, workload.batch, step, Protocol())
-    steps = Steps.of([summary], [ring_of(device, workload)], [probe_table(graph, step)])
+    graph: Graph
+    device: Device
+    workload: Workload
+    time_step: Callable[[int], StepTime]  # one pass and the optimizer on one GPU; only a pipeline varies the batch
+
+
+def parallel_steps(head: ScalingHead, spreads: Sequence[Spread]) -> list[ParallelStep]:
+    """The steps of each learned strategy share one pass of the head."""
+    learned: dict[int, list[float]] = {}
     # The caller may be inside an autocast region of their own.
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
-        if workload.strategy in LEARNED:
-            step_ms, exposed_ms = (part.item() for part in head(steps, workload.strategy))
-            # DDP exchanges gradients in the last pass only (no_sync), and DataParallel in every one.
-            passes = workload.accumulate if workload.strategy == "dp" else 1
-            latency_ms, exposed_ms = single_ms + passes * max(step_ms - step.latency_ms, 0), passes * exposed_ms
-        elif workload.strategy == "fsdp":
-            latency_ms, exposed_ms = _fsdp(graph, workload, step, single_ms, head.ddp.exchange(steps))
-        elif workload.strategy == "tensor":
-            latency_ms, exposed_ms = _tensor(graph, workload, step, head.ddp.exchange(steps))
-        else:
-            latency_ms, exposed_ms = _pipeline(head, graph, device, workload, step, time_step)
+        for strategy in LEARNED:
+            chosen = [i for i, s in enumerate(spreads) if s.workload.strategy == strategy and _exchanges(s.workload)]
+            if chosen:
+                scaled = head(_steps([spreads[index] for index in chosen]), strategy)
+                learned.update(zip(chosen, torch.stack(scaled, dim=1).tolist(), strict=True))
+        return [_parallel_step(head, spread, learned.get(index)) for index, spread in enumerate(spreads)]
+
+
+def check_spread(graph: Graph, device: Device, workload: Workload) -> None:
+    """Raise now what `parallel_steps` would, so that one impossible step need not take the others with it."""
+    # A link that cannot exist is an error even where it would be idle.
+    if workload.link is not None or workload.network is not None:
+        ring_of(device, workload)
+    if workload.strategy == "pipeline" and workload.gpus > 1:
+        stage_of_layer(graph, workload.gpus)
+        micro_batches(workload)
+
+
+def _exchanges(workload: Workload) -> bool:
+    return workload.gpus > 1 and (workload.strategy, workload.mode) != ("ddp", "infer")
+
+
+def _steps(spreads: Sequence[Spread]) -> Steps:
+    described: dict[int, tuple[StepTime, Summary, np.ndarray]] = {}  # counts and links share a one-GPU step
+    parts = []
+    for graph, device, workload, time_step in spreads:
+        step = time_step(workload.batch)
+        if id(step) not in described:
+            summary = summarize(graph, device, workload.batch, step, Protocol())
+            described[id(step)] = step, summary, probe_table(graph, step)
+        parts.append((described[id(step)][1], ring_of(device, workload), described[id(step)][2]))
+    return Steps.of(*zip(*parts, strict=True))
+
+
+def _parallel_step(head: ScalingHead, spread: Spread, learned_ms: list[float] | None) -> ParallelStep:
+    graph, device, workload, time_step = spread
+    step = time_step(workload.batch)
+    single_ms = step.latency_ms + extra_passes_ms(graph, device, workload, step)
+    if not _exchanges(workload):
+        return ParallelStep(latency_ms=single_ms, single_gpu_ms=single_ms)
+    if learned_ms:
+        step_ms, exposed_ms = learned_ms
+        # DDP exchanges gradients in the last pass only (no_sync), and DataParallel in every one.
+        passes = workload.accumulate if workload.strategy == "dp" else 1
+        latency_ms, exposed_ms = single_ms + passes * max(step_ms - step.latency_ms, 0), passes * exposed_ms
+    elif workload.strategy == "fsdp":
+        latency_ms, exposed_ms = _fsdp(graph, workload, step, single_ms, head.ddp.exchange(_steps([spread])))
+    elif workload.strategy == "tensor":
+        latency_ms, exposed_ms = _tensor(graph, workload, step, head.ddp.exchange(_steps([spread])))
+    else:
+        latency_ms, exposed_ms = _pipeline(head, graph, device, workload, step, time_step)
     return ParallelStep(
         latency_ms=latency_ms,
         single_gpu_ms=single_ms,

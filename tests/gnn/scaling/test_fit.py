@@ -14,7 +14,7 @@ from gpucast.gnn.scaling import fit
 from gpucast.gnn.scaling.collectives import Ring, to_columns
 from gpucast.gnn.scaling.fit import ScalingCase, fit_scaling, predict_cases
 from gpucast.gnn.scaling.head import ScalingHead
-from gpucast.gnn.scaling.strategies import parallel_step
+from gpucast.gnn.scaling.strategies import Spread, parallel_steps
 from gpucast.graph.recipe import Recipe
 from gpucast.hardware.links import find_link, find_network
 from gpucast.leaderboard.scaling_baselines import SCALING_BASELINES
@@ -87,7 +87,7 @@ def test_a_fit_repeats_and_leaves_the_random_state_alone():
 def test_scoring_reads_no_measured_time_and_agrees_with_prediction(strategy):
     head, known = ScalingHead(), case(4, 16, strategy=strategy)
     blind = known._replace(measurement=replace(known.measurement, latency_ms=None), single_ms=None)
-    step = parallel_step(head, known.graph, A100, known.measurement.workload, timer(known.graph))
+    [step] = parallel_steps(head, [Spread(known.graph, A100, known.measurement.workload, timer(known.graph))])
     assert predict_cases(head, [known, blind]).step_ms == pytest.approx([step.latency_ms] * 2)
 
 

@@ -9,7 +9,7 @@ from parallel_models import A100, BLOCKS, TOKENS, WIDTH, phase_ms, timer, transf
 
 from gpucast.errors import GpucastError
 from gpucast.gnn.scaling.head import ScalingHead
-from gpucast.gnn.scaling.strategies import parallel_step
+from gpucast.gnn.scaling.strategies import Spread, check_spread, parallel_steps
 from gpucast.graph.build import build_graph
 from gpucast.graph.recipe import Recipe
 from gpucast.hardware.catalogue import find_device
@@ -39,7 +39,8 @@ def head(seed=None):
 def run(seed=None, graph=None, device=A100, **workload):
     workload = Workload(**{"batch": 16, "mode": "train", **workload})
     graph = graph or transformer(workload.mode)
-    return parallel_step(head(seed), graph, device, workload, timer(graph))
+    check_spread(graph, device, workload)
+    return parallel_steps(head(seed), [Spread(graph, device, workload, timer(graph))])[0]
 
 
 @settings(max_examples=60)

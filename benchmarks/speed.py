@@ -1,0 +1,162 @@
+"""The speed targets, each as a ratio of two things measured in turn. Run it on an idle machine.
+
+    python benchmarks/speed.py [processes] [calls] [growth]
+
+Processes are timed by the wall clock, and calls by processor time. Each figure is the median of the ratios of several
+pairs. Before each capture, the shapes that the process has memoised are forgotten.
+"""
+
+import itertools
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import tracemalloc
+from pathlib import Path
+
+import timm
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+import gpucast
+from gpucast.dataset.load import BUILTIN, load_measurements
+from gpucast.gnn.checkpoint import load_checkpoint
+from gpucast.gnn.corpus import build_corpus
+from gpucast.gnn.scoring import answer_rows
+from gpucast.graph import tracer
+
+IMAGES = torch.empty(8, 3, 224, 224, device="meta")
+GPUS = ["t4", "l4", "a10", "v100", "a100", "h100", "h200", "rtx3090", "rtx4090", "rtx5090"]
+LLAMA_70B = (
+    '{"model_type": "llama", "hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, '
+    '"num_hidden_layers": 80, "num_key_value_heads": 8, "max_position_embeddings": 4096}'
+)
+
+
+def compare(title, ours, theirs, most, clock=time.process_time, pairs=5):
+    def seconds(action):
+        start = clock()
+        action()
+        return clock() - start
+
+    ours(), theirs()
+    times = [(seconds(ours), seconds(theirs)) for _ in range(pairs)]
+    ratio = statistics.median(first / second for first, second in times)
+    first, second = map(statistics.median, zip(*times, strict=True))
+    print(f"{title}: {ratio:.2f} ({first:.3f} s / {second:.3f} s; target {most})", flush=True)
+
+
+def python(*arguments, cache=None):
+    def run():
+        with tempfile.TemporaryDirectory() as empty:
+            environment = os.environ | {"GPUCAST_CACHE": cache or empty}
+            subprocess.run([sys.executable, *arguments], env=environment, check=True, capture_output=True)
+
+    return run
+
+
+def processes():
+    predict = ("-m", "gpucast", "predict", "resnet50", "--gpu", "h100")
+    for title, ours, imports, most in (
+        ("predict, empty cache", python(*predict), "timm, torch_geometric", 1.5),
+        ("predict, cached graph", python(*predict, cache=os.environ["GPUCAST_CACHE"]), "torch_geometric", 1.3),
+        ("--help", python("-m", "gpucast", "--help"), "torch", 0.3),
+        ("hardware", python("-m", "gpucast", "hardware"), "torch", 0.3),
+    ):
+        compare(f"{title} / import {imports}", ours, python("-c", f"import {imports}"), most, time.perf_counter)
+
+
+def meta_model(name, **options):
+    with torch.device("meta"):
+        return timm.create_model(name, **options).eval()
+
+
+def count_flops(model):
+    def run():
+        with FlopCounterMode(display=False), torch.no_grad():
+            model(IMAGES)
+
+    return run
+
+
+def predict_anew(model, mode="infer"):
+    def run():
+        tracer._known_calls.clear()
+        gpucast.predict(model, args=(IMAGES,), gpu="h100", mode=mode)
+
+    return run
+
+
+def sweep(batches, **options):
+    return lambda: gpucast.sweep("resnet50", gpu=GPUS, batch=range(1, batches + 1), **options)
+
+
+def calls():
+    for name in ("resnet50", "vit_base_patch16_224", "convnext_tiny", "mobilenetv3_large_100"):
+        model = meta_model(name)
+        compare(f"capture and predict {name} / FlopCounterMode", predict_anew(model), count_flops(model), 2)
+    counter = count_flops(meta_model("resnet50"))
+    compare("1,000 points (GPU, batch) / FlopCounterMode", sweep(100), counter, 5)
+    training = sweep(20, mode="train", gpus=[1, 2, 4, 8, 16])
+    compare("1,000 training points (GPU, batch, count) / FlopCounterMode", training, counter, 5)
+
+
+def peak_bytes(action):
+    tracemalloc.start()
+    action()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
+
+
+def score(path):
+    def run():
+        corpus = build_corpus(load_measurements([str(path)]))
+        answer_rows(load_checkpoint(), corpus, range(len(corpus)))
+
+    return run
+
+
+def search(count):
+    def candidates():
+        for width in range(64, 64 + count):
+            with torch.device("meta"):
+                model = torch.nn.Sequential(torch.nn.Conv2d(3, width, 3), torch.nn.ReLU())
+            yield model
+
+    return lambda: gpucast.sweep(candidates(), args=(IMAGES,), gpu="h100")
+
+
+def growth():
+    folder = Path(os.environ["GPUCAST_CACHE"])
+    lines = [line for line in BUILTIN.read_text().splitlines(keepends=True) if "resnet" in line]
+    for rows in (1000, 10_000):
+        (folder / f"{rows}.jsonl").write_text("".join(itertools.islice(itertools.cycle(lines), rows)))
+    usual, deep = (meta_model("vit_base_patch16_224", depth=depth) for depth in (12, 120))
+    for title, large, small in (
+        ("a sweep of 10,000 / 1,000 points", sweep(1000), sweep(100)),
+        ("a search of 500 / 50 modules", search(500), search(50)),
+        ("a dataset of 10,000 / 1,000 rows", score(folder / "10000.jsonl"), score(folder / "1000.jsonl")),
+        ("ViT-B with 120 / 12 layers, training", predict_anew(deep, "train"), predict_anew(usual, "train")),
+    ):
+        compare(title, large, small, 12, pairs=3)
+        print(f"  and {peak_bytes(large) / peak_bytes(small):.1f} in Python's and NumPy's peak memory")
+    (folder / "config.json").write_text(LLAMA_70B)
+    start = time.perf_counter()
+    python("-m", "gpucast", "predict", f"hf:{folder}/config.json", "--gpu", "h100", "--mode", "train")()
+    peak_gib = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**20
+    print(
+        f"Training a 70-billion-parameter Llama, whole process: {time.perf_counter() - start:.0f} s, {peak_gib:.2f} GiB"
+    )
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["GPUCAST_CACHE"] = cache
+        for part in (processes, calls, growth):
+            if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
+                part()

@@ -1,0 +1,84 @@
+"""From a sweep's rows to a decision: costs, filters, the Pareto front and the ranking."""
+
+import math
+import numbers
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from gpucast.errors import GpucastError, check_choice
+
+Row = dict[str, Any]
+
+RANKS = ("throughput", "latency", "cost")
+COST_COLUMNS = ("price_per_hour", "cost_per_million_samples", "cost_per_epoch")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choice:
+    fits: bool = False
+    max_latency_ms: float | None = None
+    deadline_hours: float | None = None
+    prices: dict[str, float] = field(default_factory=dict)  # of one GPU for an hour, by its name
+    rank: str | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("max_latency_ms", "deadline_hours"):
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, numbers.Real) and float(value) > 0):
+                raise GpucastError(f"{name} must be a number above 0, not {value!r}.")
+        if self.rank is not None:
+            check_choice("rank", self.rank, RANKS)
+        if self.rank == "cost" and not self.prices:
+            raise GpucastError("Ranking by cost needs prices: a file with the columns gpu and price_per_hour.")
+
+    def keeps(self, row: Row) -> bool:
+        """A row that failed is always kept, so that no model drops out unseen."""
+        return row["error"] is not None or (
+            (row["fits"] or not self.fits)
+            and row["latency_ms"] <= (self.max_latency_ms or math.inf)
+            and (self.deadline_hours is None or row["epoch_s"] <= 3600 * self.deadline_hours)
+        )
+
+    def of_one_model(self, rows: list[Row]) -> list[Row]:
+        """The rows that pass the filters, with their costs and their `pareto` marks filled in."""
+        rows = [row for row in rows if self.keeps(row)]
+        rivals = defaultdict(list)
+        for row in rows:
+            if row["error"] is None and self.prices:
+                self._add_costs(row)
+            if row["fits"] and (row["price_per_hour"] or not self.prices):
+                # Without prices nothing says what a further GPU is worth, so each count has a front of its own.
+                rivals[row["mode"], None if self.prices else row["gpus"]].append(row)
+        for group in rivals.values():
+            _mark_front(group, "cost_per_million_samples" if self.prices else "latency_ms")
+        return rows
+
+    def ranked(self, rows: list[Row]) -> list[Row]:
+        """Best first, then what does not fit, then what failed."""
+        rank = self.rank or ("cost" if self.prices else None)
+        if rank is None:
+            return rows
+        column = {"throughput": "samples_per_s", "latency": "latency_ms", "cost": "cost_per_million_samples"}[rank]
+        sign = -1 if rank == "throughput" else 1
+        return sorted(
+            rows,
+            key=lambda row: (row["error"] is not None, not row["fits"], row[column] is None, sign * (row[column] or 0)),
+        )
+
+    def _add_costs(self, row: Row) -> None:
+        if row["gpu"] not in self.prices:
+            row["warnings"].append(f"There is no price for the {row['gpu']}.")
+            return
+        price = row["price_per_hour"] = self.prices[row["gpu"]] * row["gpus"]
+        row["cost_per_million_samples"] = price / 3600 * 1e6 / row["samples_per_s"]
+        row["cost_per_epoch"] = None if row["epoch_s"] is None else price / 3600 * row["epoch_s"]
+
+
+def _mark_front(rows: list[Row], to_lower: str) -> None:
+    """A row is on the front unless another has at least its throughput and at most its `to_lower`, and differs."""
+    best = (0.0, math.inf)
+    for row in sorted(rows, key=lambda row: (-row["samples_per_s"], row[to_lower])):
+        point = row["samples_per_s"], row[to_lower]
+        if point[1] < best[1] or point == best:
+            row["pareto"], best = True, point

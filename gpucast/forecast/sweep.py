@@ -1,0 +1,97 @@
+"""`gpucast.sweep`."""
+
+import inspect
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from torch import nn
+
+from gpucast.errors import GpucastError
+from gpucast.forecast.choice import Choice, Row
+from gpucast.forecast.grid import Grid, listed
+from gpucast.forecast.predict import predict
+from gpucast.forecast.prices import read_prices
+from gpucast.forecast.session import Forecaster
+from gpucast.forecast.subject import Subject
+from gpucast.gnn.checkpoint import load_checkpoint
+from gpucast.userfiles import check_keys
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Model = str | nn.Module
+Models = Model | Iterable[Model] | Mapping[str, Model]
+
+
+class Sweep(NamedTuple):
+    columns: list[str]
+    rows: list[Row]
+
+
+def sweep(
+    model: Models,
+    *,
+    gpu: str | Path | Iterable[str | Path],
+    fits: bool = False,
+    max_latency_ms: float | None = None,
+    deadline_hours: float | None = None,
+    prices: str | Path | Mapping[str, float] | None = None,
+    rank: str | None = None,
+    **options: Any,
+) -> "pd.DataFrame":
+    """A row for every combination of the models, GPUs and `options`, which are `predict`'s keywords or lists of them.
+
+    `gpu` may be "all", and `batch` "max". `model` may be a dict of named modules, or a generator, whose modules are
+    let go one by one. `fits`, `max_latency_ms` and `deadline_hours` (for `samples`) filter the rows, and `rank`
+    orders them by "throughput", "latency" or, with `prices`, "cost". A combination that fails is a row with its
+    `error`; if all of them fail, the first error is raised.
+    """
+    import pandas as pd
+
+    filters = {"fits": fits, "max_latency_ms": max_latency_ms, "deadline_hours": deadline_hours}
+    columns, rows = run_sweep(model, gpu=gpu, prices=prices, rank=rank, **filters, **options)
+    return pd.DataFrame(rows, columns=columns)
+
+
+def run_sweep(model: Models, *, gpu: Any, prices: Any = None, checkpoint: Any = None, **options: Any) -> Sweep:
+    wishes = {name: options.pop(name) for name in inspect.signature(Choice).parameters if name in options}
+    check_keys(options, [*inspect.signature(predict).parameters, *inspect.signature(sweep).parameters], "sweep")
+    if wishes.get("deadline_hours") is not None and options.get("samples") is None:
+        raise GpucastError("deadline_hours needs samples: how many the job has to get through.")
+    inputs = {name: options.pop(name) for name in ("args", "kwargs", "input") if name in options}
+    sizes = {name: listed(name, options.pop(name)) for name in ("size", "seq_len") if name in options}
+    varied = [name for name, values in sizes.items() if len(values) > 1]
+    grid = Grid(gpu, options, varied)
+    choice = Choice(prices={} if prices is None else read_prices(prices, grid.devices), **wishes)
+    predictor = load_checkpoint(checkpoint)
+
+    rows: list[Row] = []
+    errors_only, first_error = True, None
+    for name, one in _named(model):
+        for values in itertools.product(*sizes.values()):
+            size = dict(zip(sizes, values, strict=True))
+            forecaster: Forecaster | GpucastError
+            try:
+                forecaster = Forecaster(Subject(one, **inputs, **size), predictor)
+            except GpucastError as error:
+                forecaster = error
+            labels = {"model": name} | {axis: size[axis] for axis in varied}
+            own = [row | labels for row in grid.rows(forecaster)]
+            errors_only = errors_only and all(row["error"] for row in own)
+            first_error = first_error or own[0]["error"]
+            rows += choice.of_one_model(own)
+    if errors_only:
+        raise GpucastError(first_error or "There is no model to sweep.")
+    return Sweep(grid.columns, choice.ranked(rows))
+
+
+def _named(models: Models) -> Iterator[tuple[str, Model]]:
+    if isinstance(models, str | nn.Module) or not isinstance(models, Iterable):
+        yield (models if isinstance(models, str) else type(models).__name__), models
+    elif isinstance(models, Mapping):
+        yield from ((str(name), model) for name, model in models.items())
+    else:
+        for index, model in enumerate(models):
+            yield (model if isinstance(model, str) else f"{type(model).__name__}[{index}]"), model
