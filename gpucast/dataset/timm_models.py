@@ -5,7 +5,7 @@ from functools import cache
 
 from gpucast.dataset.families import current_timm_name, timm_family
 from gpucast.dataset.source import LeftOut
-from gpucast.graph.recipe import Recipe
+from gpucast.graph.recipe import Attention, FastNorm, Recipe
 
 NOT_IN_TIMM = LeftOut("the installed timm has no such model")
 
@@ -19,10 +19,32 @@ _FAMILIES_WITHOUT_ATTENTION = frozenset(
     inception_v3 inception_v4 mlp_mixer nasnet nfnet pnasnet regnet res2net resnest resnet resnetv2 rexnet selecsls
     senet sknet tresnet vgg vovnet xception xception_aligned""".split()  # noqa: SIM905
 )
+_FAMILIES_WITH_OWN_NORMS = frozenset(
+    """beit coat convit convnext csatv2 davit deit edgenext eva focalnet gcvit hiera hieradet_sam2 mambaout maxxvit
+    metaformer mobilenetv5 mobilevit mvitv2 naflexvit nest pvt_v2 rdnet resnetv2 shvit tiny_vit vision_transformer
+    vision_transformer_hybrid vision_transformer_sam vitamin""".split()  # noqa: SIM905
+)
+# Up to timm 1.0.9 these used PyTorch's layer norm, which --fast-norm does not reach.
+_ONCE_PLAIN_LAYER_NORMS: dict[str, FastNorm] = {
+    "deit": "none",
+    "vision_transformer": "none",
+    "vision_transformer_hybrid": "group",
+    "vitamin": "none",
+}
+
+
+def fast_norms(name: str, old_timm: bool) -> FastNorm:
+    """What `benchmark.py --fast-norm` changes in a model that timm has."""
+    family = timm_family(name.partition(".")[0])
+    if old_timm and family in _ONCE_PLAIN_LAYER_NORMS:
+        return _ONCE_PLAIN_LAYER_NORMS[family]
+    return "all" if family in _FAMILIES_WITH_OWN_NORMS or name.endswith(("_gn", "_ln")) else "none"
 
 
 @cache
-def timm_recipe(name: str, size: int | None, *, fused: bool = True, reparameterized: bool = False) -> Recipe | None:
+def timm_recipe(
+    name: str, size: int | None, *, attention: Attention = "fused", reparameterized: bool = False
+) -> Recipe | None:
     """The recipe under the current name, without a weights tag; None if timm has dropped the model."""
     current = current_timm_name(name)
     if current is None:
@@ -36,7 +58,7 @@ def timm_recipe(name: str, size: int | None, *, fused: bool = True, reparameteri
         model=f"timm:{architecture}",
         size=size,
         config=json.dumps({} if classes in (None, _classes(architecture)) else {"num_classes": classes}),
-        attention="fused" if fused or family in _FAMILIES_WITHOUT_ATTENTION else "explicit",
+        attention="fused" if family in _FAMILIES_WITHOUT_ATTENTION else attention,
         reparameterize=reparameterized and can_fuse,
     )
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from gpucast.dataset.record import Measurement, Protocol
 from gpucast.dataset.timm_models import timm_recipe
 from gpucast.errors import GpucastError
-from gpucast.graph.recipe import Recipe
+from gpucast.graph.recipe import Attention, Recipe
 from gpucast.hardware.device import Device
 from gpucast.userfiles import Row
 from gpucast.workload import Mode, Precision, Workload
@@ -59,6 +59,12 @@ def parse_file_name(name: str) -> TimmRun | None:
     )
 
 
+def _attention(run: TimmRun) -> Attention:
+    if run.torch_version.startswith("1."):
+        return "explicit"
+    return "fused-half" if re.match(r"2\.[0-4]\b", run.torch_version) and run.precision.endswith("16") else "fused"
+
+
 def timm_measurements(row: Row, run: TimmRun, device: Device, source: str) -> Iterator[Measurement]:
     """A measurement for each mode that the row has columns for; with the status "error" where that mode failed."""
     name, parameters_m = row.text("model"), row.number("param_count")
@@ -71,7 +77,7 @@ def timm_measurements(row: Row, run: TimmRun, device: Device, source: str) -> It
         recipe = timm_recipe(
             name,
             size,
-            fused=not run.torch_version.startswith("1."),
+            attention=_attention(run),
             reparameterized=run.torch_version == _REPARAMETERIZED_UNDER,
         )
         yield Measurement(

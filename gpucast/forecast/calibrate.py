@@ -130,7 +130,7 @@ def _fit(predictor: Predictor, corpus: Corpus, half_width: float = 0.0) -> Predi
 
 
 def _fit_terms(network: Network, batch: Batch, log_ms: Tensor) -> None:
-    _, device, _, system = batch.numbers[0].tolist()
+    device, _, system = batch.numbers[0].tolist()
     tables = network.device_terms.weight, network.system_terms.weight
     hardware, host = tables[0][device].clone(), tables[1][system].clone()
     nodes = network.embed_nodes(batch)

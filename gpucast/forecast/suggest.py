@@ -70,7 +70,7 @@ def suggest_cases(predictor: Predictor, device: Device) -> list[Suggestion]:
     ensemble = with_own_terms(predictor.ensemble, device.name)
     network = ensemble.members[0]
     batch_of_cases = collate(graphs, settings, ensemble.vocabulary, network.config.edges)
-    _, device_number, _, system_number = batch_of_cases.numbers[0].tolist()
+    device_number, _, system_number = batch_of_cases.numbers[0].tolist()
     nodes = network.embed_nodes(batch_of_cases)
     step_ms = network(batch_of_cases, nodes).step_ms
     slopes = []

@@ -13,6 +13,7 @@ from gpucast.gnn.roofs import node_roofs
 from gpucast.gnn.setting_features import SETTING_COLUMNS, setting_row, software_features, spec_features
 from gpucast.gnn.step import Setting
 from gpucast.gnn.vocabulary import Vocabulary
+from gpucast.hardware.device import Device
 
 
 @dataclass
@@ -28,7 +29,8 @@ class Batch:
     consumers: Tensor
     spec: Tensor  # [S, SPEC_FEATURES]
     software: Tensor  # [S, SOFTWARE_FEATURES]
-    numbers: Tensor  # [S, 4]: design, device, source, system
+    ancestry: Tensor  # [S, designs]
+    numbers: Tensor  # [S, 3]: device, source, system
     settings: dict[str, Tensor]  # [S] each: SETTING_COLUMNS, input_bytes and serial
     pair_node: Tensor  # [P]
     pair_setting: Tensor  # [P]
@@ -55,6 +57,8 @@ def collate(
         offsets = np.repeat(np.stack([first_kernel, first_node]), [part.shape[1] for part in parts], axis=1)
         return torch.from_numpy(np.concatenate(parts, axis=1) + offsets)[:, : None if edges else 0]
 
+    devices: dict[Device, int] = {}
+    device_of = [devices.setdefault(setting.device, len(devices)) for setting in settings]
     pair_counts = node_counts[graph_of]
     pair_setting = np.repeat(np.arange(len(settings)), pair_counts)
     pair_node = np.arange(len(pair_setting)) + (first_node[graph_of] - _starts(pair_counts))[pair_setting]
@@ -73,7 +77,8 @@ def collate(
         node_views=_floats(nodes["views"]),
         producers=edge_index([graph.producers for graph in distinct]),
         consumers=edge_index([graph.consumers for graph in distinct]),
-        spec=_floats([spec_features(setting.device) for setting in settings]),
+        spec=_floats([spec_features(device) for device in devices])[device_of],
+        ancestry=_floats([vocabulary.ancestry(device) for device in devices])[device_of],
         software=_floats([software_features(setting.protocol, setting.workload.compile) for setting in settings]),
         numbers=torch.from_numpy(np.array([vocabulary.numbers(setting) for setting in settings])),
         settings={name: _floats(columns[name]) for name in SETTING_COLUMNS} | {n: _floats(v) for n, v in extra.items()},

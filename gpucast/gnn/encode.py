@@ -18,7 +18,10 @@ DTYPES = ("float32", "float16", "bfloat16", "float64", "other")
 FUSIBLE = frozenset(KINDS) - {"matmul", "conv", "attention", "recurrent", "sort", "foreach", "other"}
 
 # Each of these has two columns, NAME and NAME_per_sample.
-_AFFINE = ("flops", "read_bytes", "written_bytes", "elements", "gemm_groups", "gemm_m", "gemm_n", "gemm_k")
+_AFFINE = (
+    *("flops", "read_bytes", "written_bytes", "elements", "rows", "row_length"),
+    *("gemm_groups", "gemm_m", "gemm_n", "gemm_k"),
+)
 _CONV = (
     *("in_channels", "out_channels", "groups", "kernel_area", "stride", "dilation", "out_pixels"),
     *("conv_channels_last", "transposed"),
@@ -32,6 +35,9 @@ KERNEL_COLUMNS = (
     *(f"{side}_{name}" for side in ("in", "out") for name in _OPERAND),
 )
 NODE_COLUMNS = ("kernel", "count", "views", "fused_reads", "fused_writes")
+# In the default layout these have a thread for each output pixel, which loops over the batch and the channels.
+_SERIAL_RESAMPLERS = ("aten.upsample_bilinear2d", "aten.upsample_bicubic2d")
+_THREADS_PER_BLOCK = 1024
 
 
 class Columns:
@@ -136,6 +142,7 @@ def _kernel_row(kernel: Kernel) -> tuple[float, ...]:
         *kernel.read_bytes,
         *kernel.written_bytes,
         *_elements(kernel),
+        *_rows(kernel, main_input),
         *([part for size in kernel.gemm for part in size] if kernel.gemm else [0] * 8),
         *(kernel.conv or [0] * len(_CONV)),
         *_operand_row(main_input),
@@ -152,6 +159,37 @@ def _elements(kernel: Kernel) -> Affine:
     width_bytes = 2 if kernel.dtype in ("float16", "bfloat16") else 4
     pairs = zip(kernel.read_bytes, kernel.written_bytes, strict=True)
     return Affine(*((read + written) // width_bytes for read, written in pairs))
+
+
+def _rows(kernel: Kernel, main: Operand | None) -> tuple[float, float, float, float]:
+    """For a kernel that gives each row to one block of threads: the rows, and their length. Both are affine."""
+    if main is None or not main.shape or not kernel.outputs or not math.prod(main.shape):
+        return 0, 0, 0, 0
+    output, batched = kernel.outputs[0], main.batch_dim is not None
+    values, channels_first = math.prod(main.shape), main.layout != "channels_last" and len(main.shape) > 2
+    if kernel.kind in ("layer_norm", "softmax"):
+        rows, rows_grow = values / main.shape[-1], batched
+    elif kernel.kind == "group_norm":
+        statistics = [x for x in (*kernel.outputs, *kernel.inputs) if len(x.shape) == 2]
+        rows, rows_grow = math.prod(statistics[0].shape if statistics else main.shape[:2]), batched
+    elif kernel.kind == "batch_norm" and channels_first and _takes_statistics(kernel):
+        rows, rows_grow = main.shape[1], False
+    elif kernel.kind == "reduce":
+        # A warp takes a short row, and a long one is split among blocks.
+        rows = max(math.prod(output.shape) / 16, values / 2**16)
+        rows_grow = batched
+    elif kernel.op in _SERIAL_RESAMPLERS and channels_first:
+        pixels = math.prod(output.shape[2:])
+        rows, rows_grow = math.ceil(pixels / _THREADS_PER_BLOCK), False
+        values = math.prod(output.shape[:2]) * rows * _THREADS_PER_BLOCK
+    else:
+        return 0, 0, 0, 0
+    length = values / max(rows, 1e-9)
+    return *((0, rows) if rows_grow else (rows, 0)), *((0, length) if batched and not rows_grow else (length, 0))
+
+
+def _takes_statistics(kernel: Kernel) -> bool:
+    return kernel.phase == "backward" or any(math.prod(x.shape) for x in kernel.outputs[1:2])
 
 
 def _operand_row(operand: Operand | None) -> tuple[float, ...]:

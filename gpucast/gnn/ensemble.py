@@ -15,8 +15,8 @@ from gpucast.gnn.vocabulary import Vocabulary
 
 # A pass of this many (setting, node) pairs stays in the processor's cache, and bounds memory.
 _PAIRS_PER_PASS = 16_000
-# The limit that each of the network's roofs stands for: compute, waves, issue, memory, launch.
-_ROOF_LIMITS = np.array([LIMITS.index(name) for name in ("compute", "compute", "memory", "memory", "launch")])
+# The limit that each of the network's roofs stands for: compute, waves, rows, issue, memory, launch.
+_ROOF_LIMITS = np.array([LIMITS.index(name) for name in (*["compute"] * 2, *["memory"] * 3, "launch")])
 
 
 class Estimates(NamedTuple):

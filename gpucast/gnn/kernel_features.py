@@ -46,6 +46,9 @@ def kernel_features(kernels: Columns) -> np.ndarray:
             np.log1p(np.stack([kernels[name] for name in _SIZES])) / 3,
             np.log1p(np.minimum(np.stack([kernels[name] for name in _SMALL_COUNTS]), 256)),
             np.stack([depthwise, (groups > 1) & ~depthwise, batched, kernels["stride"] > 1]),
+            # cuDNN has kernels of their own for narrow groups, and loops over other groups.
+            np.stack([(groups > 1) & (widths[0] == width) for width in (2, 4, 8, 16, 32)]),
+            np.stack([(groups > 1) & (widths[0] != widths[1]), conv & (kernels["in_channels"] < 8)]),
             np.stack([kernels["kernel_area"] == area for area in (1, 9, 25, 49)]),
             np.stack([kernels["dtype"] == DTYPES.index("float32"), kernels["dtype"] == DTYPES.index("other")]),
             np.log1p(widths) / 3,

@@ -24,10 +24,10 @@ SCALES = ("all", "compute", "tensor_cores", "issue", "memory", "launch")
 # A source or a system has a log factor on each of these.
 SYSTEM_TERMS = ("host", "device", "upload", "loader")
 
-# For compute, waves, issue, memory and launch: the least, the starting and the greatest multiple of the roof.
+# For compute, waves, rows, issue, memory and launch: the least, the starting and the greatest multiple of the roof.
 _BOUNDS = (
     torch.tensor(
-        [(1, 1.8, 100), (0.003, 0.15, 4), (0.1, 3, 500), (0.9, 1.25, 30), (0.4, 1.2, 20)],
+        [(1, 1.8, 100), (0.01, 0.25, 16), (0.02, 0.4, 20), (0.1, 3, 500), (0.9, 1.25, 30), (0.4, 1.2, 20)],
         dtype=torch.float32,
         device="cpu",
     )
@@ -49,7 +49,7 @@ class Times(NamedTuple):
     host_share: Tensor  # [S]
     pair_device_ms: Tensor  # [P], for one of the merged nodes
     pair_host_ms: Tensor  # [P]
-    pair_roofs_ms: Tensor  # [5, P]: compute, waves, issue, memory, launch
+    pair_roofs_ms: Tensor  # [6, P]: compute, waves, rows, issue, memory, launch
 
 
 class Network(nn.Module):
@@ -76,7 +76,8 @@ class Network(nn.Module):
         # Linear in the spec sheet, because a few dozen GPUs cannot pin down anything freer.
         embedding_width = len(SCALES) + config.hardware_width
         self.read_spec = nn.Linear(SPEC_FEATURES, embedding_width, bias=False)
-        self.design_terms = _terms(len(vocabulary.designs), embedding_width)
+        # A design adds to its ancestors' terms, so one never measured starts as its parent.
+        self.read_ancestry = nn.Linear(len(vocabulary.designs), embedding_width, bias=False)
         self.device_terms = _terms(len(vocabulary.devices), embedding_width)
         self.source_terms = _terms(len(vocabulary.sources), len(SYSTEM_TERMS))
         self.system_terms = _terms(len(vocabulary.systems), len(SYSTEM_TERMS))
@@ -88,7 +89,7 @@ class Network(nn.Module):
         # Log factors on the host's time: always, with autograd, compiled, per view, and the overlap's sharpness.
         self.host_terms = nn.Parameter(torch.tensor([0.0, 0.2, -0.3, 0.0, 0.0]))
         # Training starts from the plain roofline.
-        for layer in (self.out, self.to_host, self.read_spec):
+        for layer in (self.out, self.to_host, self.read_spec, self.read_ancestry):
             for parameter in layer.parameters():
                 nn.init.zeros_(parameter)
 
@@ -106,16 +107,17 @@ class Network(nn.Module):
 
     def embed_hardware(self, batch: Batch) -> Tensor:
         """[S, SCALES + hardware_width]. A device never measured has the part that its spec sheet gives."""
-        design, device = batch.numbers[:, 0], batch.numbers[:, 1]
-        spec = batch.spec
+        device, spec = batch.numbers[:, 0], batch.spec
         if self.training:
-            chance = torch.rand(len(spec))
             # No spec sheet says how a CPU differs from the next one.
-            hidden = (chance < self.config.device_dropout) & (batch.settings["cpu"] == 0)
+            hidden = ~self._keep(len(spec), self.config.device_dropout) & (batch.settings["cpu"] == 0)
             device = device * ~hidden
-            design = design * ~(hidden & (chance < self.config.device_dropout / 2))
             spec = spec + F.pad(torch.randn_like(spec[:, :-2]), (0, 2)) * hidden[:, None] * self.config.spec_noise
-        return self.read_spec(spec) + self.design_terms(design) + self.device_terms(device)
+        return self.read_spec(spec) + self.read_ancestry(batch.ancestry) + self.device_terms(device)
+
+    def embed_system(self, batch: Batch) -> Tensor:
+        """[S, SYSTEM_TERMS]. They are zero for a user."""
+        return self.source_terms(batch.numbers[:, 1]) + self.system_terms(batch.numbers[:, 2])
 
     def forward(self, batch: Batch, nodes: Tensor | None = None) -> Times:
         """`nodes` is `embed_nodes(batch)`, for a caller that has it already."""
@@ -133,12 +135,13 @@ class Network(nn.Module):
         multiple = least + (most - least) * torch.sigmoid(logits + torch.logit((start - least) / (most - least)))
         every, compute, tensor_cores, issue, memory, launch = scales.T.index_select(1, setting)
         compute = compute + tensor_cores * roofs["tensor_cores"]
-        multiple = (multiple + every + torch.stack([compute, compute, issue, memory, launch])).exp()
+        multiple = (multiple + every + torch.stack([compute, compute, issue, issue, memory, launch])).exp()
         # Under compile a node may vanish into its neighbour.
         remains = 1 - roofs["fused_share"] * torch.sigmoid(2 - 2 * kept[0])
         nominal_ms = [
-            roofs["compute_ms"] * roofs["compute_floor"],
+            roofs["compute_ms"],
             roofs["wave_ms"],
+            roofs["row_ms"] * remains,
             roofs["issue_ms"] * remains,
             roofs["memory_ms"] * remains,
             roofs["launches"] * remains * _LAUNCH_MS,
@@ -157,7 +160,7 @@ class Network(nn.Module):
         def total(pair_ms: Tensor) -> Tensor:
             return pair_ms.new_zeros(len(batch.spec)).index_add(0, setting, pair_ms * batch.node_count[node])
 
-        terms = self.source_terms(batch.numbers[:, 2]) + self.system_terms(batch.numbers[:, 3])
+        terms = self.embed_system(batch)
         host_factor, device_factor, upload_factor, loader_factor = terms.exp().T
         host_factor = host_factor * (always + autograd * settings["autograd"] + compiled * settings["compile"]).exp()
         input_bytes = settings["input_bytes"]
@@ -176,7 +179,7 @@ class Network(nn.Module):
 
     def penalty(self) -> Tensor:
         """The prior: what the spec sheet can explain is left to it, and the typical host has terms of zero."""
-        hardware = 0.3 * self.read_spec.weight.square().sum() + self.design_terms.weight.square().sum()
+        hardware = 0.3 * self.read_spec.weight.square().sum() + self.read_ancestry.weight.square().sum()
         hardware = hardware + self.device_terms.weight.square().sum()
         # Hosts differ much more than two boards of one GPU do.
         spread = torch.tensor([0.05, 1.0, 0.05, 0.02])

@@ -36,7 +36,7 @@ class Predictor:
     def doubts(self, setting: Setting, host_share: float, communication_share: float = 0.0) -> Doubts:
         """`communication_share` is the part of the step that is exposed communication."""
         device, workload = setting.device, setting.workload
-        unknown_system = self.ensemble.vocabulary.numbers(setting)[3] == 0
+        unknown_system = self.ensemble.vocabulary.numbers(setting)[2] == 0
         host_bound = host_share**0.5
         return Doubts(
             always=max(1.0, self.calibration(device).half_width / self.intervals.always),

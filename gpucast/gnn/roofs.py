@@ -4,12 +4,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpucast.gnn.encode import DTYPES, Columns
+from gpucast.gnn.encode import DTYPES, Columns, op_code
 from gpucast.gnn.kernel_features import is_depthwise, is_kind
 from gpucast.gnn.setting_features import PATHS
 
-LOAD_FEATURES = 12
+LOAD_FEATURES = 14
 _TILE = 128
+_SMALLEST_TILE = 32
+_TILE_OVERHEAD_DEPTH = 32  # filling the pipeline and writing the tile cost about this many steps along k
+# A norm, softmax or reduction gives each row to one block of threads.
+_BLOCKS_PER_SM = 4
+_CYCLES_PER_ROW = 800
+_CYCLES_PER_VALUE = 0.5
 # Data that fits in L2 moves about four times as fast as from device memory.
 _L2_SAVING = 0.75
 # Winograd's F(4x4, 3x3) saves at most 4 in multiplications, and GeForce boards boost past their nominal clock.
@@ -21,12 +27,12 @@ _PLAIN_FLOOR = 0.8
 class Roofs:
     """One entry per pair of a setting and a merged node of its graph."""
 
-    compute_ms: np.ndarray
+    compute_ms: np.ndarray  # the least that any algorithm needs
     wave_ms: np.ndarray  # whole waves of whole tiles
+    row_ms: np.ndarray  # whole waves of rows
     issue_ms: np.ndarray  # one instruction per value on every lane
     memory_ms: np.ndarray
     fused_share: np.ndarray  # the share of its bytes that a compiler could keep in registers
-    compute_floor: np.ndarray  # the least share of compute_ms that any algorithm needs
     tensor_cores: np.ndarray
     launches: np.ndarray
     load: np.ndarray  # [pairs, LOAD_FEATURES]: how the work sits on the device
@@ -53,11 +59,19 @@ def node_roofs(
     cache_fill = moved / settings["l2_bytes"][setting]
     plain_memory_ms = moved / settings["bytes_per_ms"][setting]
     compute_ms = flops / peak
-    tiled = (is_kind(kernels, "matmul", "conv") & ~is_depthwise(kernels))[kernel]
-    tiles = groups * np.ceil(m / _TILE) * np.ceil(n / _TILE)
+    tiled = (is_kind(kernels, "matmul", "conv", "attention") & ~is_depthwise(kernels))[kernel]
+    tile_m, tile_n = _tile(m), _tile(n)
+    tiles = groups * np.ceil(m / tile_m) * np.ceil(n / tile_n)
+    depth = np.ceil(k / _SMALLEST_TILE) * _SMALLEST_TILE + _TILE_OVERHEAD_DEPTH
+    # Where tiles are too few to fill the device, libraries split them along k, or take smaller ones.
+    waves = np.where(tiles < sms, np.sqrt(tiles / sms), np.ceil(tiles / sms))
+    rows = sized("rows")
+    row_waves = rows / (sms * _BLOCKS_PER_SM)
+    row_cycles = np.ceil(row_waves) * (_CYCLES_PER_ROW + _CYCLES_PER_VALUE * sized("row_length"))
     fused = (read * nodes["fused_reads"][node] + written * nodes["fused_writes"][node]) / moved
     fused *= settings["compile"][setting] * fuse
     winograd = (kernels["kernel_area"] > 1) & (kernels["stride"] == 1)
+    per_sample = (kernels["op"] == op_code("aten.im2col"))[kernel]  # PyTorch launches it in a loop over the batch
 
     has_gemm = groups > 0
     load = [
@@ -71,19 +85,27 @@ def node_roofs(
         np.log1p(m.clip(max=2**16)) / 5,
         np.log1p(k.clip(max=2**16)) / 5,
         np.log1p(groups.clip(max=2**12)) / 5,
+        (rows > 0) * np.log(row_waves + 0.01).clip(max=3) / 2,
+        np.log1p(sized("row_length").clip(max=2**17)) / 4,
         tensor_cores,
         fused,
     ]
     return Roofs(
-        compute_ms=compute_ms,
-        wave_ms=tiled * np.ceil(tiles / sms) * (2 * _TILE * _TILE * k) * (sms / peak),
+        compute_ms=compute_ms * np.where(winograd, np.float32(_WINOGRAD_FLOOR), np.float32(_PLAIN_FLOOR))[kernel],
+        wave_ms=tiled * waves * (2 * tile_m * tile_n * depth) * (sms / peak),
+        row_ms=row_cycles / settings["cycles_per_ms"][setting],
         issue_ms=elements / settings["issue_per_ms"][setting],
         memory_ms=plain_memory_ms * (1 - _L2_SAVING / (1 + (2 * cache_fill.clip(max=1e4)) ** 2)),
         fused_share=fused,
-        compute_floor=np.where(winograd, np.float32(_WINOGRAD_FLOOR), np.float32(_PLAIN_FLOOR))[kernel],
         tensor_cores=tensor_cores,
-        launches=kernels["launches"][kernel],
+        launches=kernels["launches"][kernel] * np.where(per_sample, batch, 1),
         load=np.stack(load, dtype=np.float32).T,
+    )
+
+
+def _tile(size: np.ndarray) -> np.ndarray:
+    return np.where(
+        size > _TILE / 2, np.float32(_TILE), np.where(size > _SMALLEST_TILE, np.float32(64), np.float32(32))
     )
 
 

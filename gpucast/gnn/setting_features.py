@@ -6,6 +6,7 @@ from functools import lru_cache
 
 from gpucast.dataset.record import Protocol
 from gpucast.gnn.step import Setting
+from gpucast.hardware.designs import power_share, sustained_share
 from gpucast.hardware.device import Device
 
 # The ways to do arithmetic, each with a peak of its own.
@@ -17,7 +18,7 @@ _PCIE3_GBPS = 16
 SPEC_FEATURES = 10
 SOFTWARE_FEATURES = len(_RELEASES) + 2
 SETTING_COLUMNS = (
-    *("batch", "compile", "autograd", "cpu", "sms", "issue_per_ms", "bytes_per_ms", "l2_bytes"),
+    *("batch", "compile", "autograd", "cpu", "sms", "cycles_per_ms", "issue_per_ms", "bytes_per_ms", "l2_bytes"),
     *("pageable", "pinned_bytes_per_ms", "loader"),
     *PATHS,
 )
@@ -34,19 +35,15 @@ def spec_features(device: Device) -> tuple[float, ...]:
         device.fp32_tflops / sm_ghz / 0.18,
         (half_tflops / sm_ghz / 1.0) ** 0.5,
         device.memory_gbps / sm_ghz / 7,
-        device.tdp_w / sm_ghz / 2.2,
-        (device.tdp_w / half_tflops / 2.5) ** 0.5,
-        device.tdp_w / device.fp32_tflops / 10,
+        power_share(device),
+        sustained_share(device),
         (device.l2_mb / device.sm_count / 0.2) ** 0.5,
         (device.sm_count / 80) ** 0.5,
     )
+    # GeForce boards run well above their nominal clock, and have their tensor rate halved.
+    geforce = device.compute_capability in ("7.5", "8.6", "8.9", "12.0") and half_tflops / sm_ghz < 0.75
     # Clipped at about the range of real GPUs, so that an odd spec file cannot drive the embedding far.
-    return (*(max(-1.3, min(1.3, math.log(ratio))) for ratio in ratios), float(device.vendor == "AMD"), 0.0)
-
-
-def design_key(device: Device) -> str:
-    """Devices with the same key run the same kernels."""
-    return "CPU" if device.is_cpu else device.compute_capability or device.architecture
+    return (*(max(-1.3, min(1.3, math.log(ratio))) for ratio in ratios), geforce / 2, device.vendor == "AMD", 0.0)
 
 
 @lru_cache(maxsize=1024)
@@ -71,6 +68,12 @@ def peak_tflops(device: Device, precision: str) -> tuple[float, ...]:
     )
 
 
+@lru_cache(maxsize=1024)
+def _sustained_flops_per_ms(device: Device, precision: str) -> tuple[float, ...]:
+    peaks = peak_tflops(device, precision)
+    return tuple(tflops * 1e9 * sustained_share(device, tflops > device.fp32_tflops) for tflops in peaks)
+
+
 def setting_row(setting: Setting) -> tuple[float, ...]:
     """The values of SETTING_COLUMNS."""
     device, workload, protocol = setting.device, setting.workload, setting.protocol
@@ -81,11 +84,12 @@ def setting_row(setting: Setting) -> tuple[float, ...]:
         protocol.autograd or workload.mode == "train",
         device.is_cpu,
         device.sm_count,
+        device.boost_mhz * 1e3,
         device.sm_count * device.boost_mhz * 1e3 * lanes,
         device.memory_gbps * 1e6,
         device.l2_mb * 2**20,
         protocol.upload == "pageable",
         _PCIE3_GBPS * 1e6 * 2.0 ** (device.pcie_gen - 3) if protocol.upload == "pinned" else math.inf,
         protocol.loader,
-        *(tflops * 1e9 for tflops in peak_tflops(device, workload.precision)),
+        *_sustained_flops_per_ms(device, workload.precision),
     )

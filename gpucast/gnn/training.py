@@ -22,7 +22,7 @@ from gpucast.gnn.batch import Batch
 from gpucast.gnn.config import Config
 from gpucast.gnn.corpus import Corpus
 from gpucast.gnn.ensemble import Ensemble
-from gpucast.gnn.network import Network
+from gpucast.gnn.network import SYSTEM_TERMS, Network
 from gpucast.gnn.sampling import Epochs
 from gpucast.gnn.vocabulary import Vocabulary
 
@@ -63,6 +63,9 @@ class Training(lightning.LightningModule):
         errors = F.smooth_l1_loss(self.network(batch).step_ms.log(), log_ms, reduction="none", beta=_HUBER_LOG_ERROR)
         loss = errors @ weights
         self.losses.append(loss.item())
+        # Users get no system's terms, so whatever the device's or the software's can explain must be left to them.
+        speeds = self.network.embed_system(batch)[:, SYSTEM_TERMS.index("device")]
+        loss = loss + self.config.system_penalty * (speeds.square() @ weights)
         return loss + self.config.term_penalty * self.network.penalty()
 
     def on_train_epoch_end(self) -> None:

@@ -8,8 +8,9 @@ from functools import cached_property
 import numpy as np
 
 from gpucast.gnn.encode import KERNEL_COLUMNS, EncodedGraph
-from gpucast.gnn.setting_features import design_key
 from gpucast.gnn.step import Setting
+from gpucast.hardware.designs import lineage
+from gpucast.hardware.device import Device
 
 # An operator in fewer graphs than this is known by its kind alone.
 _MIN_GRAPHS_PER_OP = 12
@@ -18,7 +19,7 @@ CALIBRATED_SOURCE = "calibrated"
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """Each list is numbered from 1. Number 0 stands for anything else, and its terms are zero."""
+    """Each list but `designs` is numbered from 1. Number 0 stands for anything else, and its terms are zero."""
 
     ops: list[int]  # sorted codes
     designs: list[str]
@@ -32,7 +33,7 @@ class Vocabulary:
         uses = Counter(int(op) for graph in set(graphs) for op in set(graph.kernels[:, column].tolist()))
         return cls(
             ops=sorted(op for op, count in uses.items() if count >= _MIN_GRAPHS_PER_OP),
-            designs=sorted({design_key(setting.device) for setting in settings}),
+            designs=sorted({name for device in {setting.device for setting in settings} for name in lineage(device)}),
             devices=sorted({setting.device.name for setting in settings}),
             sources=sorted({setting.source for setting in settings}),
             systems=sorted({system_key(setting) for setting in settings}),
@@ -40,19 +41,23 @@ class Vocabulary:
 
     @cached_property
     def _numbers(self) -> list[dict[str, int]]:
-        lists = (self.designs, self.devices, self.sources, self.systems)
+        lists = (self.devices, self.sources, self.systems)
         return [{name: number for number, name in enumerate(names, 1)} for names in lists]
 
-    def numbers(self, setting: Setting) -> tuple[int, int, int, int]:
-        """The setting's design, device, source and system. An unknown system is the calibrated one, if any."""
-        designs, devices, sources, systems = self._numbers
+    def numbers(self, setting: Setting) -> tuple[int, int, int]:
+        """The setting's device, source and system. An unknown system is the calibrated one, if any."""
+        devices, sources, systems = self._numbers
         name = setting.device.name
         return (
-            designs.get(design_key(setting.device), 0),
             devices.get(name, 0),
             sources.get(setting.source, 0),
             systems.get(system_key(setting)) or systems.get(f"{CALIBRATED_SOURCE}/{name}", 0),
         )
+
+    def ancestry(self, device: Device) -> list[bool]:
+        """Which of the designs the device has or descends from."""
+        names = lineage(device)
+        return [design in names for design in self.designs]
 
     def op_numbers(self, codes: np.ndarray) -> np.ndarray:
         known = np.array([*self.ops, np.inf])

@@ -69,10 +69,18 @@ def example_batch(recipe: Recipe) -> int:
 
 
 def _capture(recipe: Recipe, workload: Workload, scalable: bool) -> Graph:
+    from torch.backends import cuda
+
     from gpucast.graph.capture import capture
     from gpucast.graph.models import load_example
 
-    return capture(load_example(recipe, workload.batch, workload.mode == "train"), workload, scalable)
+    example = load_example(recipe, workload.batch, workload.mode == "train")
+    before = cuda.fp16_bf16_reduction_math_sdp_allowed()
+    cuda.allow_fp16_bf16_reduction_math_sdp(recipe.attention == "fused-half")
+    try:
+        return capture(example, workload, scalable)
+    finally:
+        cuda.allow_fp16_bf16_reduction_math_sdp(before)
 
 
 def _digest(*parts: object) -> str:

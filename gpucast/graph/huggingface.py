@@ -42,7 +42,7 @@ def build(model_type: str, recipe: Recipe) -> nn.Module:
     head = _head(config, recipe.head)
     if "ForSequenceClassification" in head.__name__ and getattr(config, "pad_token_id", None) is None:
         config.pad_token_id = 0  # decoders refuse a batch without one
-    fused = recipe.attention == "fused" and head._supports_sdpa
+    fused = recipe.attention != "explicit" and head._supports_sdpa
     return head._from_config(config, attn_implementation=None if fused else "eager")
 
 

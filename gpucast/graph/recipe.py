@@ -5,6 +5,12 @@ from typing import Literal
 
 from gpucast.errors import check_count
 
+# Where no fused kernel applies, PyTorch falls back on float32 matmuls. Under "fused-half" they keep the inputs'
+# precision, as they did before 2.5.
+Attention = Literal["fused", "fused-half", "explicit"]
+# Which of timm's own norm layers stay in half precision under autocast, as with its `--fast-norm`.
+FastNorm = Literal["none", "group", "all"]
+
 MAX_SIZE = 2**16
 MAX_SEQ_LEN = 2**24
 
@@ -23,7 +29,8 @@ class Recipe:
     input: tuple[str, ...] = ()  # shapes such as "8x3x224x224", for a factory that returns a bare module
     head: str | None = None  # a transformers class name; None takes the config's own
     config: str = "{}"  # a JSON object with sorted keys: constructor arguments or config fields
-    attention: Literal["fused", "explicit"] = "fused"
+    attention: Attention = "fused"
+    fast_norm: FastNorm = "none"
     reparameterize: bool = False
 
     def __post_init__(self) -> None:

@@ -54,13 +54,17 @@ def build(library: str, name: str, recipe: Recipe) -> nn.Module:
     architecture, _, tag = name.partition(".")
     if tag and name not in timm.list_pretrained(f"{architecture}.*"):
         name = architecture  # a tag only names weights, and some have been renamed
-    with _attention(recipe.attention == "fused"):
+    with _attention(recipe.attention != "explicit"):
         model = timm.create_model(name, **options)
         config = model.pretrained_cfg
         if recipe.size not in (None, config["input_size"][-1]):
             takes_size = "img_size" in inspect.signature(type(model).__init__).parameters
             if takes_size or config.get("fixed_input_size"):
                 model = timm.create_model(name, **{"img_size": recipe.size, **options})
+    if recipe.fast_norm != "none":
+        for layer in model.modules():
+            if hasattr(layer, "_fast_norm") and (recipe.fast_norm == "all" or isinstance(layer, nn.GroupNorm)):
+                layer._fast_norm = True  # type: ignore[assignment]
     if recipe.reparameterize:
         model = timm.utils.reparameterize_model(model.eval(), inplace=True)
     return model

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from gpucast.errors import GpucastError
+from gpucast.hardware.designs import DESIGNS, nearest_design
 from gpucast.hardware.device import Device
 from gpucast.userfiles import check_keys, column_name, read_settings
 
@@ -157,7 +158,7 @@ def _gpu_defaults(given: Mapping[str, Any], vendor: str) -> dict[str, Any]:
         "tf32_tflops": half_tflops / 2 if vendor == "NVIDIA" and generation >= 8 else 0.0,
         "bf16_tflops": half_tflops if generation >= 8 else 0.0,
         "l2_mb": round(derived["sm_count"] * (0.5 if large_cache else 0.075), 2),
-        "tdp_w": 4.0 * derived["sm_count"],
+        "tdp_w": round((DESIGNS[nearest_design(vendor, capability)].watts_per_sm or 4.0) * derived["sm_count"], 1),
     }
 
 

@@ -44,8 +44,10 @@ def test_a_local_config_gives_its_model_type(tmp_path):
 
 
 def test_a_variant_is_asked_for_only_where_it_changes_the_model():
-    assert timm_recipe("resnet50", 224, fused=False, reparameterized=True) == Recipe(model="timm:resnet50", size=224)
+    assert timm_recipe("resnet50", 224, attention="explicit", reparameterized=True) == Recipe(
+        model="timm:resnet50", size=224
+    )
     assert timm_recipe("repvgg_a2", 224, reparameterized=True).reparameterize
-    assert timm_recipe("vit_base_patch16_224", 224, fused=False).attention == "explicit"
+    assert timm_recipe("vit_base_patch16_224", 224, attention="explicit").attention == "explicit"
     assert timm_recipe("convnext_base.fb_in22k", 224).config == '{"num_classes": 21841}'
     assert timm_recipe("gluon_xception65", 299) is None

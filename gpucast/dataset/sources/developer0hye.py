@@ -13,7 +13,7 @@ from gpucast.workload import Workload
 def read(files: list[PinnedFile]) -> Iterator[Measurement | LeftOut]:
     device = find_device("RTX-3070")
     for row in files[0].csv_rows():
-        recipe = timm_recipe(row["model"], 608, fused=False)
+        recipe = timm_recipe(row["model"], 608, attention="explicit")
         if recipe is None:
             yield NOT_IN_TIMM
             continue

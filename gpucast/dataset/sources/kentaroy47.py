@@ -18,7 +18,7 @@ def read(files: list[PinnedFile]) -> Iterator[Measurement | LeftOut]:
     device = find_device("RTX-A6000")
     for row in files[0].csv_rows():
         # The script removes the weights tag before it builds the model.
-        recipe = timm_recipe(row[""].partition(".")[0], int(float(row["imsize"])), fused=False)
+        recipe = timm_recipe(row[""].partition(".")[0], int(float(row["imsize"])), attention="explicit")
         if recipe is None:
             yield NOT_IN_TIMM
             continue

@@ -1,0 +1,66 @@
+"""Chip designs: what each descends from, and what it draws where power does not hold it back."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from gpucast.hardware.device import Device
+
+
+class Design(NamedTuple):
+    parent: str
+    # Of the design's large desktop or SXM board in the catalogue. 0 where all its boards are alike.
+    watts_per_sm: float = 0.0
+    boost_mhz: float = 0.0
+    plain_power_share: float = 1.0  # of those watts, for float32 arithmetic without tensor cores
+
+
+DESIGNS = {
+    "3.7": Design("6.1"),
+    "6.0": Design("", 5.36, 1480),
+    "6.1": Design("6.0", 8.9, 1582),
+    "7.0": Design("", 3.75, 1530),
+    "7.5": Design("7.0", 3.9, 1770),
+    "8.0": Design("7.0", 3.7, 1410, 0.65),
+    "8.6": Design("8.0", 4.27, 1695),
+    "8.9": Design("8.6", 3.5, 2520),
+    "9.0": Design("8.0", 5.3, 1980, 0.65),
+    "10.0": Design("9.0", 6.76, 1965, 0.65),
+    "12.0": Design("8.9", 3.38, 2407),
+    "gfx908": Design(""),
+    "gfx90a": Design("gfx908"),
+    "gfx942": Design("gfx90a"),
+    "gfx950": Design("gfx942"),
+    "CPU": Design(""),
+}
+# Voltage falls with the clock, so halving the power costs only about 30% of it.
+_CLOCK_PER_POWER = 0.5
+
+
+def nearest_design(vendor: str, capability: str) -> str:
+    """For a compute capability that is not listed, the latest one before it."""
+    if vendor != "NVIDIA":
+        return "CPU" if vendor == "CPU" else capability if capability in DESIGNS else "gfx90a"
+    numbered = [name for name in DESIGNS if name[0].isdigit()]
+    return max((name for name in numbered if float(name) <= float(capability or 8.6)), key=float, default="3.7")
+
+
+@lru_cache(maxsize=1024)
+def lineage(device: Device) -> tuple[str, ...]:
+    """The device's design and then its ancestors."""
+    names = [nearest_design(device.vendor, device.compute_capability)]
+    while parent := DESIGNS[names[-1]].parent:
+        names.append(parent)
+    return tuple(names)
+
+
+def power_share(device: Device, tensor_cores: bool = True) -> float:
+    """The power that each SM gets, as a share of what it would take."""
+    design = DESIGNS[lineage(device)[0]]
+    watts = design.watts_per_sm * (1 if tensor_cores else design.plain_power_share)
+    return min(max(device.tdp_w / device.sm_count / watts, 0.2), 1.0) if watts else 1.0
+
+
+def sustained_share(device: Device, tensor_cores: bool = True) -> float:
+    """The clock under heavy arithmetic, as a share of the nominal boost clock."""
+    clock_share = power_share(device, tensor_cores) ** _CLOCK_PER_POWER
+    return min(clock_share * max(DESIGNS[lineage(device)[0]].boost_mhz / device.boost_mhz, 1), 1.0)
