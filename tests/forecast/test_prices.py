@@ -35,7 +35,7 @@ def test_prices_as_people_save_them(tmp_path, name, content):
         ("gpu,price\nt4,cheap\n", "must be a number"),
         ("gpu,price\nt4,1\nTesla T4,2\n", "two prices"),
         ("gpu,price\nt4,$1\nl4,€2\n", "one currency"),
-        ("gpu,price,gpsu\nt4,1,8\n", "Did you mean gpus"),
+        ("gpu,price,gpsu\nt4,1,8\n", "Did you mean gpu, gpus"),
         ("gpu,price_per_month\nt4,100\n", "price_per_hour"),
         ("gpu,price,version\nt4,1,2\n", "version 2"),
         ("gpu,price\n", "no price"),

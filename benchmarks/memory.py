@@ -1,0 +1,57 @@
+"""Predicted memory against public measurements: milabench's device memory, and JimZeyuYang's largest batches.
+
+    python benchmarks/memory.py
+
+Each of milabench's models is scored by an overhead fitted without its rows. The largest batches are fitted to nowhere.
+"""
+
+import bisect
+
+import numpy as np
+import pandas as pd
+
+from gpucast.dataset.load import load_measurements
+from gpucast.gnn.overhead import allocated_bytes, fit_overhead, has_device_memory
+from gpucast.graph.build import build_graph
+from gpucast.graph.memory import Lifetimes
+from gpucast.workload import MAX_BATCH, Workload
+
+
+def device_memory(rows):
+    table = pd.DataFrame({"model": row.recipe.model, "gpu": row.device.name} for row in rows)
+    table["measured"], table["allocated"] = [row.peak_device_bytes for row in rows], allocated_bytes(rows)
+    for model, own in table.groupby("model"):
+        overhead = fit_overhead([row for row in rows if row.recipe.model != model])
+        table.loc[own.index, "error"] = 100 * (own["allocated"].map(overhead.device_bytes) / own["measured"] - 1)
+    for key in ("model", "gpu"):
+        errors = table.groupby(key)["error"]
+        print(errors.agg(rows="size", mape=lambda error: error.abs().mean(), bias="median").round(1), end="\n\n")
+    print(f"Device memory: {table['error'].abs().mean():.1f}% mean error on {len(table)} rows")
+
+
+def largest_batch(row, overhead):
+    """The source ran inference with autograd on, which keeps what the forward pass of a training step does."""
+    graph = build_graph(row.recipe, Workload(batch=2, mode="train", optimizer="none"))
+    if graph.only_batch:
+        return None
+    lifetimes = Lifetimes(graph, forward_only=True)
+    return bisect.bisect_right(
+        range(1, MAX_BATCH),
+        row.device.usable_memory_bytes,
+        key=lambda batch: overhead.device_bytes(lifetimes.peak(batch).allocated_bytes),
+    )
+
+
+def largest_batches(rows, overhead):
+    errors = [100 * (batch / row.max_batch - 1) for row in rows if (batch := largest_batch(row, overhead)) is not None]
+    print(
+        f"Largest batch: {np.abs(errors).mean():.1f}% mean error, {np.median(np.abs(errors)):.1f}% median error and "
+        f"{np.median(errors):+.1f}% median bias, on {len(errors):,} of {len(rows):,} rows. "
+        f"{np.mean(np.array(errors) > 10):.1%} are over 10% too large."
+    )
+
+
+if __name__ == "__main__":
+    measured = [row for row in load_measurements(["milabench"]) if has_device_memory(row)]
+    device_memory(measured)
+    largest_batches([row for row in load_measurements(["jimzeyuyang"]) if row.max_batch], fit_overhead(measured))

@@ -1,0 +1,76 @@
+import json
+
+import numpy as np
+import pytest
+from builtin_rows import MODELS, write_builtin_rows
+
+import gpucast
+from gpucast.dataset.load import load_measurements
+from gpucast.gnn.checkpoint import PACKAGED, load_checkpoint
+from gpucast.gnn.corpus import build_corpus
+from gpucast.gnn.scoring import answer_rows
+from gpucast.profiling.plan import make_plan
+
+ANOTHER_CPU = """
+name = "Another CPU"
+vendor = "CPU"
+sm_count = 8
+fp32_tflops = 2.0
+memory_gb = 32
+memory_gbps = 250
+"""
+
+
+def error(checkpoint, path, gpu):
+    corpus = build_corpus(load_measurements([str(path)], gpu))
+    step_ms = answer_rows(load_checkpoint(checkpoint), corpus, range(len(corpus))).step_ms
+    return np.abs(step_ms / corpus.latency_ms - 1).mean()
+
+
+def test_calibration_corrects_a_wrong_spec_sheet_and_leaves_other_devices_alone(cli, tmp_path):
+    spec = tmp_path / "cpu.toml"
+    spec.write_text(ANOTHER_CPU)
+    seen, unseen = (
+        write_builtin_rows(tmp_path / f"{index}.jsonl", models, lambda row: row | {"source": "crawl"})
+        for index, models in enumerate((MODELS[:4], MODELS[4:]))
+    )
+    mine = tmp_path / "mine"
+    code, out, _ = cli("calibrate", seen, "--gpu", spec, "--out", mine, "--json")
+    assert code == 0
+    (outcome,) = json.loads(out)
+    assert outcome["mape_after"] < outcome["mape_before"] / 2
+    assert error(mine, unseen, str(spec)) < 0.3 < error(None, unseen, str(spec))
+    for gpu in ("h100", "rtx4080", "Core-i7-12700H"):
+        assert gpucast.predict("resnet18", gpu=gpu, checkpoint=mine) == gpucast.predict("resnet18", gpu=gpu)
+    assert not any("No model" in text for text in gpucast.predict("resnet18", gpu=spec, checkpoint=mine).warnings)
+
+
+def test_calibration_learns_a_slow_link(cli, tmp_path):
+    """The times are made up: the packaged checkpoint's own, with three times its exposed communication."""
+    lines = ["model,gpu,mode,batch,gpus,latency_ms"]
+    for model in ("resnet18", "resnet10t", "repvgg_a0", "lcnet_100"):
+        for gpus in (1, 4):
+            p = gpucast.predict(model, gpu="t4", mode="train", batch=16, gpus=gpus)
+            lines.append(f"{model},t4,train,16,{gpus},{p.latency_ms + 2 * p.exposed_communication_ms}")
+    (tmp_path / "times.csv").write_text("\n".join(lines))
+    assert cli("calibrate", tmp_path / "times.csv", "--out", tmp_path / "mine")[0] == 0
+    question = {"gpu": "t4", "mode": "train", "batch": 16, "gpus": 2}
+    before = gpucast.predict("resnet34", **question).exposed_communication_ms
+    after = gpucast.predict("resnet34", checkpoint=tmp_path / "mine", **question).exposed_communication_ms
+    assert after == pytest.approx(3 * before, rel=0.15)
+
+
+def test_too_few_rows_and_a_trained_checkpoint_in_the_way_are_refused(cli, tmp_path):
+    path = tmp_path / "times.csv"
+    path.write_text("model,gpu,batch,latency_ms\nresnet18,t4,64,70\n")
+    assert "needs 4 timed rows" in cli("calibrate", path, "--out", tmp_path / "mine")[2]
+    assert "holds a trained checkpoint" in cli("calibrate", path, "--out", PACKAGED)[2]
+
+
+def test_the_suggested_plan_is_twenty_varied_cases_that_the_crawler_reads(cli, tmp_path):
+    assert cli("calibrate", "--gpu", "p4", "--suggest", tmp_path / "plan.toml")[0] == 0
+    cases = make_plan({"device": "cpu"}, tmp_path / "plan.toml").cases
+    assert len(cases) == 20
+    assert {case.workload.mode for case in cases} == {"infer", "train"}
+    assert len({case.recipe.model for case in cases}) >= 5
+    assert len({case.workload.batch for case in cases}) >= 3

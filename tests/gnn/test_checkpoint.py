@@ -1,0 +1,62 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import gpucast
+from gpucast.gnn.checkpoint import INDEX, PACKAGED, load_checkpoint, save_checkpoint
+
+COMPAT = Path(__file__).parents[1] / "compat"
+
+
+@pytest.fixture
+def copy(tmp_path):
+    return Path(shutil.copytree(PACKAGED, tmp_path / "copy"))
+
+
+def edit_index(folder, change):
+    index = json.loads((folder / INDEX).read_text())
+    change(index)
+    (folder / INDEX).write_text(json.dumps(index))
+
+
+def weights(folder):
+    return next(folder.glob("*.safetensors"))
+
+
+def test_the_packaged_checkpoint_is_small():
+    assert sum(path.stat().st_size for path in PACKAGED.iterdir()) < 5e6
+
+
+def test_saving_and_loading_changes_no_prediction(tmp_path):
+    save_checkpoint(load_checkpoint(), tmp_path)
+    question = {"gpu": "l4", "batch": 8, "mode": "train", "gpus": 4}
+    assert gpucast.predict("resnet18", checkpoint=tmp_path, **question) == gpucast.predict("resnet18", **question)
+
+
+@pytest.mark.parametrize(
+    ("harm", "cause"),
+    [
+        (lambda folder: (folder / INDEX).unlink(), "no checkpoint"),
+        (lambda folder: (folder / INDEX).write_text('{"version": 1, "weig'), "damaged"),
+        (lambda folder: (folder / INDEX).write_text("[]"), "damaged"),
+        (lambda folder: weights(folder).unlink(), "is missing"),
+        (lambda folder: weights(folder).write_bytes(weights(folder).read_bytes()[:-9] + b"\0" * 8 + b"\1"), "checksum"),
+        (lambda folder: edit_index(folder, lambda index: index.update(version=99)), "Upgrade gpucast"),
+        (lambda folder: edit_index(folder, lambda index: index.pop("intervals")), "lacks 'intervals'"),
+        (lambda folder: edit_index(folder, lambda index: index["config"].update(width=8)), "damaged"),
+        (lambda folder: edit_index(folder, lambda index: index["config"].update(members=9)), "damaged"),
+    ],
+)
+def test_a_bad_checkpoint_is_an_error(copy, harm, cause):
+    harm(copy)
+    with pytest.raises(gpucast.GpucastError, match=cause):
+        gpucast.predict("resnet18", gpu="t4", checkpoint=copy)
+
+
+def test_a_checkpoint_of_format_1_still_gives_its_answers():
+    folder = COMPAT / "checkpoint-v1"
+    for case in json.loads((folder / "answers.json").read_text()):
+        prediction = gpucast.predict(checkpoint=folder, **case["question"])
+        assert prediction.latency_ms == pytest.approx(case["latency_ms"], rel=1e-3)

@@ -1,0 +1,48 @@
+from pathlib import Path
+
+import pytest
+
+from gpucast import GpucastError
+from gpucast.gnn.config import Config, read_config
+
+CONFIGS = Path(__file__).parents[2] / "configs"
+
+
+def test_overrides_beat_the_file_in_both_spellings(tmp_path):
+    path = tmp_path / "run.toml"
+    path.write_bytes(b'\xef\xbb\xbfepochs = 3\r\nwidth = 32\r\ndata = ["builtin"]\r\n')
+    (config,) = read_config(path, ["epochs=5", "--learning_rate=1e-3", "edges=False"]).values()
+    assert config == Config(epochs=5, width=32, data=("builtin",), learning_rate=0.001, edges=False)
+
+
+def test_a_grid_is_every_combination(tmp_path):
+    path = tmp_path / "grid.yaml"
+    path.write_text("epochs: 2\ngrid:\n  seed: [0, 1]\n  width: [16, 32]\n")
+    runs = read_config(path)
+    assert {(config.seed, config.width, config.epochs) for config in runs.values()} == {
+        (0, 16, 2),
+        (0, 32, 2),
+        (1, 16, 2),
+        (1, 32, 2),
+    }
+
+
+@pytest.mark.parametrize(
+    ("override", "cause"),
+    [
+        ("epoch=3", "epochs"),
+        ("epochs=0", "epochs must be"),
+        ("epochs=many", "whole number"),
+        ("learning_rate=nan", "learning_rate must be"),
+        ("balance=2", "from 0 to 1"),
+        ("epochs", "key=value"),
+        ("wandb=yes", "offline"),
+    ],
+)
+def test_a_bad_setting_is_named(override, cause):
+    with pytest.raises(GpucastError, match=cause):
+        read_config(None, [override])
+
+
+def test_the_example_grid_reads():
+    assert len(read_config(CONFIGS / "grid.toml")) == 4

@@ -1,0 +1,18 @@
+import numpy as np
+
+from gpucast.gnn.intervals import PRIOR, Doubts, fit_intervals, half_widths
+
+PLAIN = Doubts(1, *[0] * (len(PRIOR) - 1))
+
+
+def test_the_fit_finds_the_90_percent_points_of_two_known_spreads():
+    random = np.random.default_rng(0)
+    unmeasured = PLAIN._replace(unmeasured_device=1)
+    errors = np.concatenate([random.normal(0, 0.05, 3000), random.normal(0, 0.2, 3000)])
+    weights = fit_intervals([PLAIN] * 3000 + [unmeasured] * 3000, errors, np.ones(6000))
+    assert np.allclose(half_widths(weights, [PLAIN, unmeasured]), [1.645 * 0.05, 1.645 * 0.2], rtol=0.07)
+
+
+def test_a_doubt_that_no_row_shows_keeps_its_prior():
+    weights = fit_intervals([PLAIN] * 100, np.linspace(-0.01, 0.01, 100), np.ones(100))
+    assert np.isclose(weights.unmeasured_device, PRIOR.unmeasured_device)
