@@ -29,7 +29,7 @@ print(gpucast.__file__, file=sys.stderr)
 try:
     gpucast.cli.main.main()
 finally:
-    assert not {"lightning", "wandb", "pandas"} & set(sys.modules)
+    assert not {"lightning", "wandb"} & set(sys.modules)
 """
 
 

@@ -52,6 +52,11 @@ class Times(NamedTuple):
     pair_roofs_ms: Tensor  # [6, P]: compute, waves, rows, issue, memory, launch
 
 
+class Gather(SimpleConv):
+    def _set_jittable_templates(self, raise_on_error: bool = False) -> None:
+        """This would leave a generated module in the temporary folder, once for every process."""
+
+
 class Network(nn.Module):
     """Step time as bounded departures from each node's roofs.
 
@@ -67,7 +72,7 @@ class Network(nn.Module):
         self.read_kernel = nn.Linear(KERNEL_FEATURES, width)
         self.op_terms = _terms(len(vocabulary.ops), width)
         self.refine_kernel = nn.Linear(width, width)
-        self.gather = SimpleConv(aggr="mean")
+        self.gather = Gather(aggr="mean")
         self.send = nn.Linear(width, width, bias=False)
         self.combine = nn.Linear(2 * width, width)
         self.to_head = nn.Linear(width, head_width)

@@ -126,7 +126,13 @@ def train_network(train: Corpus, validation: Corpus, vocabulary: Vocabulary, con
             enable_model_summary=False,
             default_root_dir=folder,
         )
-        trainer.fit(training, ckpt_path=state if state.exists() else None, weights_only=True)
+        try:
+            trainer.fit(training, ckpt_path=state if state.exists() else None, weights_only=True)
+        except SystemExit:
+            # Lightning turns Ctrl-C into a plain failure.
+            if trainer.interrupted:
+                raise KeyboardInterrupt from None
+            raise
     if isinstance(loggers[-1], WandbLogger):
         loggers[-1].experiment.finish()
     return training.network.eval()

@@ -152,13 +152,14 @@ def _gpu_defaults(given: Mapping[str, Any], vendor: str) -> dict[str, Any]:
     lanes = 64 if generation == 6.0 or 7.0 <= generation <= 8.0 else 128
     derived = _cores_and_clock(given, flops_per_cycle=2 * lanes, usual_mhz=1800)
     large_cache = generation == 8.0 or generation >= 8.9
+    watts_per_sm = DESIGNS[nearest_design(vendor, capability)].watts_per_sm or 4.0
     return derived | {
         "architecture": architecture,
         "compute_capability": capability,
         "tf32_tflops": half_tflops / 2 if vendor == "NVIDIA" and generation >= 8 else 0.0,
         "bf16_tflops": half_tflops if generation >= 8 else 0.0,
         "l2_mb": round(derived["sm_count"] * (0.5 if large_cache else 0.075), 2),
-        "tdp_w": round((DESIGNS[nearest_design(vendor, capability)].watts_per_sm or 4.0) * derived["sm_count"], 1),
+        "tdp_w": min(round(watts_per_sm * derived["sm_count"], 1), _MOST["tdp_w"]),
     }
 
 

@@ -8,6 +8,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from gpucast.dataset.record import Measurement
+from gpucast.gnn.config import Config
 from gpucast.gnn.corpus import Corpus
 from gpucast.gnn.encode import DTYPES, KERNEL_COLUMNS, KINDS, NODE_COLUMNS, PHASES, Columns, EncodedGraph
 from gpucast.gnn.kernel_features import is_depthwise, is_kind
@@ -57,7 +58,9 @@ def feature_table(corpus: Corpus) -> pd.DataFrame:
 
 def balanced_weights(table: pd.DataFrame) -> np.ndarray:
     """Weights with a mean of 1 that keep the largest source from drowning the others, as the network's do."""
-    weights = table.groupby(["source", "mode", "is_cpu"])["batch"].transform("size").to_numpy(float) ** -0.4
+    weights = table.groupby(["source", "mode", "is_cpu"])["batch"].transform("size").to_numpy(float) ** (
+        Config.balance - 1
+    )
     return weights * len(weights) / max(weights.sum(), 1e-9)
 
 

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import signal
@@ -48,11 +49,14 @@ def test_a_crawl_holds_both_nodes_and_survives_losing_a_worker_and_a_node(
     with subprocess.Popen(command) as crawl:
         try:
             _, head_actor = wait_for_text(tmp_path / "holding-head").split()
-            wait_for_text(tmp_path / "holding-second")
+            _, second_actor = wait_for_text(tmp_path / "holding-second").split()
             assert (tmp_path / "builds").read_text() == ".."  # one case on each node, and no more
             assert not any(node.get("CPU") for node in cluster.global_state.available_resources_per_node().values())
             os.kill(int(head_actor), signal.SIGKILL)
             cluster.remove_node(next(iter(cluster.worker_nodes)), allow_graceful=False)
+            # A worker can outlive its node for long enough to finish its case.
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(int(second_actor), signal.SIGKILL)
             (tmp_path / "hold").unlink()
             assert crawl.wait(timeout=300) == 0
         finally:
