@@ -11,21 +11,18 @@ import numpy as np
 import pandas as pd
 
 from gpucast.dataset.load import load_measurements
-from gpucast.gnn.overhead import allocated_bytes, fit_overhead, has_device_memory
+from gpucast.gnn.overhead import fit_overhead, memory_cases
 from gpucast.graph.build import build_graph
 from gpucast.graph.memory import Lifetimes
 from gpucast.workload import MAX_BATCH, Workload
 
 
-def device_memory(rows):
-    table = pd.DataFrame({"model": row.recipe.model, "gpu": row.device.name} for row in rows)
-    table["measured"], table["allocated"] = [row.peak_device_bytes for row in rows], allocated_bytes(rows)
+def device_memory(cases):
+    table = pd.DataFrame({"model": case.row.recipe.model, "gpu": case.row.device.name} for case in cases)
     for model, own in table.groupby("model"):
-        overhead = fit_overhead([row for row in rows if row.recipe.model != model])
-        table.loc[own.index, "error"] = 100 * (own["allocated"].map(overhead.device_bytes) / own["measured"] - 1)
-    for key in ("model", "gpu"):
-        errors = table.groupby(key)["error"]
-        print(errors.agg(rows="size", mape=lambda error: error.abs().mean(), bias="median").round(1), end="\n\n")
+        overhead = fit_overhead([case for case in cases if case.row.recipe.model != model])
+        table.loc[own.index, "error"] = [100 * cases[index].error(overhead) for index in own.index]
+    print(table.groupby("gpu")["error"].agg(rows="size", mape=lambda error: error.abs().mean(), bias="median").round(1))
     print(f"Device memory: {table['error'].abs().mean():.1f}% mean error on {len(table)} rows")
 
 
@@ -38,7 +35,7 @@ def largest_batch(row, overhead):
     return bisect.bisect_right(
         range(1, MAX_BATCH),
         row.device.usable_memory_bytes,
-        key=lambda batch: overhead.device_bytes(lifetimes.peak(batch).allocated_bytes),
+        key=lambda batch: overhead.needed_bytes(lifetimes.peak(batch).allocated_bytes, row.device),
     )
 
 
@@ -52,6 +49,6 @@ def largest_batches(rows, overhead):
 
 
 if __name__ == "__main__":
-    measured = [row for row in load_measurements(["milabench"]) if has_device_memory(row)]
+    measured = memory_cases(load_measurements(["milabench"]))
     device_memory(measured)
     largest_batches([row for row in load_measurements(["jimzeyuyang"]) if row.max_batch], fit_overhead(measured))

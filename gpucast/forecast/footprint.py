@@ -3,9 +3,10 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from gpucast.gnn.overhead import Overhead
+from gpucast.gnn.overhead import Overhead, convolves
 from gpucast.gnn.scaling.memory import parallel_memory
 from gpucast.graph.ir import Graph
+from gpucast.graph.memory import Peak
 from gpucast.hardware.device import Device
 from gpucast.workload import MAX_BATCH, Workload
 
@@ -32,29 +33,33 @@ class Footprints:
     """Those of one graph, remembered, since a sweep asks for the same ones on each GPU and link."""
 
     def __init__(self, graph: Graph, overhead: Overhead) -> None:
-        self._graph, self._overhead = graph, overhead
-        self._needs: dict[tuple[object, int], tuple[int, int, dict[str, int]]] = {}
-        self._max_batches: dict[tuple[object, int], int] = {}
+        self._graph, self._overhead, self._convolves = graph, overhead, convolves(graph)
+        self._peaks: dict[tuple[object, int], Peak] = {}
+        self._max_batches: dict[tuple[object, str, int], int] = {}
 
     def at(self, device: Device, workload: Workload) -> Footprint:
-        allocated_bytes, device_bytes, parts_bytes = self._need(workload, workload.batch)
-        return Footprint(allocated_bytes, device_bytes, dict(parts_bytes), device_bytes <= device.usable_memory_bytes)
+        peak = self._peak(workload, workload.batch)
+        device_bytes = self._overhead.device_bytes(peak.allocated_bytes, device, self._convolves)
+        parts_bytes = {_PART_NAMES[role]: size for role, size in peak.by_role.items()}
+        parts_bytes["overhead"] = device_bytes - peak.allocated_bytes
+        return Footprint(peak.allocated_bytes, device_bytes, parts_bytes, device_bytes <= device.usable_memory_bytes)
 
     def max_batch(self, device: Device, workload: Workload) -> int | None:
         """0 if no batch fits, and None if the graph holds for one batch only."""
         if self._graph.only_batch is not None:
             return None
-        key = _sharing(workload), device.usable_memory_bytes
+        key = _sharing(workload), device.vendor, device.usable_memory_bytes
         if key not in self._max_batches:
-            self._max_batches[key] = self._search(workload, device.usable_memory_bytes)
+            self._max_batches[key] = self._search(device, workload)
         return self._max_batches[key]
 
-    def _search(self, workload: Workload, usable_bytes: int) -> int:
+    def _search(self, device: Device, workload: Workload) -> int:
         # A pipeline's batch is a whole number of micro-batches.
         unit = (workload.micro_batches or 1) if workload.strategy == "pipeline" else 1
 
         def spare_bytes(count: int) -> int:
-            return usable_bytes - self._need(workload, count * unit)[1]
+            allocated_bytes = self._peak(workload, count * unit).allocated_bytes
+            return device.usable_memory_bytes - self._overhead.needed_bytes(allocated_bytes, device)
 
         if spare_bytes(1) < 0:
             return 0
@@ -73,15 +78,12 @@ class Footprints:
             last, before, steps = guess, last, steps + 1
         return fits * unit
 
-    def _need(self, workload: Workload, batch: int) -> tuple[int, int, dict[str, int]]:
+    def _peak(self, workload: Workload, batch: int) -> Peak:
         key = _sharing(workload), batch
-        if key not in self._needs:
-            peak = parallel_memory(self._graph, workload if batch == workload.batch else replace(workload, batch=batch))
-            device_bytes = self._overhead.device_bytes(peak.allocated_bytes)
-            parts_bytes = {_PART_NAMES[role]: size for role, size in peak.by_role.items()}
-            parts_bytes["overhead"] = device_bytes - peak.allocated_bytes
-            self._needs[key] = peak.allocated_bytes, device_bytes, parts_bytes
-        return self._needs[key]
+        if key not in self._peaks:
+            sized = workload if batch == workload.batch else replace(workload, batch=batch)
+            self._peaks[key] = parallel_memory(self._graph, sized)
+        return self._peaks[key]
 
 
 def _sharing(workload: Workload) -> object:

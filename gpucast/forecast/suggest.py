@@ -58,7 +58,7 @@ def suggest_cases(predictor: Predictor, device: Device) -> list[Suggestion]:
         graph = build_graph(Recipe(model=model), Workload(mode=mode, precision=precision))
         encoded, lifetimes = encode(graph), Lifetimes(graph)
         for batch in batches:
-            needed_bytes = predictor.overhead.device_bytes(lifetimes.peak(batch).allocated_bytes)
+            needed_bytes = predictor.overhead.needed_bytes(lifetimes.peak(batch).allocated_bytes, device)
             # Batch norm cannot train on one sample.
             if needed_bytes < _MAX_MEMORY_SHARE * device.usable_memory_bytes and (batch > 1 or mode == "infer"):
                 cases.append(Suggestion(model, mode, precision, batch))

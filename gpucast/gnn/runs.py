@@ -18,7 +18,7 @@ from gpucast.gnn.checkpoint import INDEX, load_checkpoint, save_checkpoint
 from gpucast.gnn.config import Config
 from gpucast.gnn.corpus import Corpus
 from gpucast.gnn.fit import fit_networks, with_intervals, with_scaling
-from gpucast.gnn.overhead import fit_overhead
+from gpucast.gnn.overhead import fit_overhead, memory_cases
 from gpucast.gnn.predictor import Predictor
 from gpucast.gnn.scoring import answer_rows
 from gpucast.metrics import mape
@@ -72,7 +72,8 @@ def _fit(corpus: Corpus, config: Config, folder: Path) -> Predictor:
         "validation_mape": _validation_errors(probe, corpus, held_out.validation),
     }
     final = fitted.get("member", probe)
-    return replace(final, intervals=probe.intervals, overhead=fit_overhead(corpus.rows), summary=summary)
+    overhead = fit_overhead(memory_cases(corpus.rows))
+    return replace(final, intervals=probe.intervals, overhead=overhead, summary=summary)
 
 
 def _on_everything(corpus: Corpus, run: Run) -> Run:

@@ -1,0 +1,39 @@
+"""The memory figures here are made up, so that the right answer is known."""
+
+import pytest
+
+import gpucast
+from gpucast.dataset.record import Measurement
+from gpucast.gnn.overhead import MemoryCase, Overhead, fit_overhead
+from gpucast.graph.recipe import Recipe
+from gpucast.hardware.catalogue import find_device
+from gpucast.workload import Workload
+
+GIB = 2**30
+
+
+def case(allocated_gib):
+    row = Measurement(
+        source="mine",
+        system="a",
+        recipe=Recipe(model=f"model{allocated_gib}"),
+        workload=Workload(),
+        device=find_device("h100"),
+        peak_device_bytes=round((0.6 + 1.25 * allocated_gib) * GIB),
+    )
+    return MemoryCase(row, allocated_gib * GIB, True)
+
+
+def test_a_fit_finds_context_and_factor_and_leaves_the_other_vendor_alone():
+    overhead = fit_overhead([case(size) for size in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48)])
+    assert (overhead.context_bytes / GIB, overhead.allocator_factor) == pytest.approx((0.6, 1.25), rel=0.05)
+    assert overhead.amd_cache_factor == pytest.approx(Overhead().amd_cache_factor, rel=0.05)
+
+
+def test_amds_cache_shows_in_device_memory_and_costs_no_batch():
+    question = {"model": "resnet50", "gpu": "mi325x", "mode": "train"}
+    roomy = gpucast.predict(batch=512, **question)
+    assert roomy.peak_device_bytes > 1.5 * roomy.peak_allocated_bytes
+    full = gpucast.predict(batch=roomy.max_batch, **question)
+    assert full.fits
+    assert full.peak_allocated_bytes > 0.8 * full.peak_device_bytes
