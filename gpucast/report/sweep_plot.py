@@ -116,8 +116,11 @@ def _costs(axes: Axes, rows: list[Row], varied: list[str]) -> None:
     named = rows if len(rows) <= _MOST_LABELS else front[:: -(-len(front) // _MOST_LABELS)]
     for row in named:
         point = row["samples_per_s"], row["cost_per_million_samples"]
-        text = _label(row, [name for name in varied if name not in _idle(rows, name)])
-        axes.annotate(text, point, xytext=(3, -4), textcoords="offset points", fontsize=7, rotation=-20, va="top")
+        text = _label(row, [name for name in varied if name not in {"gpus", *_idle(rows, name)}])
+        text = f"{row['gpus']} x {text or row['gpu']}" if "gpus" in varied else text
+        # Nothing lies below the front, so its labels go there, clear of the others'.
+        offset, side = (-5, "top") if row["pareto"] else (4, "bottom")
+        axes.annotate(text, point, xytext=(0, offset), textcoords="offset points", fontsize=7, ha="center", va=side)
     axes.set(xscale="log", yscale="log", xlabel="samples/s", ylabel="cost per million samples")
     axes.margins(0.15)
     _plain_ticks(axes.xaxis)
@@ -131,6 +134,7 @@ def _rate_range(row: Row) -> tuple[float, float]:
 
 
 def _plain_ticks(axis: Axis) -> None:
-    axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    low, high = axis.get_view_interval()
+    axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high > 6 * low else range(1, 10)))
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
     axis.set_minor_formatter(NullFormatter())
