@@ -19,7 +19,7 @@ from gpucast.graph.rewrites import REWRITES
 from gpucast.graph.tracer import Tracer
 from gpucast.graph.trees import map_tensors
 
-_KEY = torch._C.DispatchKey.AutocastIPU
+_KEY = torch._C.DispatchKey.AutocastIPU  # type: ignore[attr-defined]
 
 # The lists of ATen/autocast_mode.h.
 _LISTS = {

@@ -133,9 +133,8 @@ def _matmul(call: Call) -> Work:
 
 
 def _convolution(call: Call, outputs: Sequence[Spec], gradient: str) -> Work:
-    y, x, weight, _, stride, _, dilation, transposed, _, groups = (
-        (outputs[0], *call.args) if gradient == "none" else call.args[:-1]
-    )
+    operands: tuple = (outputs[0], *call.args) if gradient == "none" else call.args[:-1]
+    y, x, weight, _, stride, _, dilation, transposed, _, groups = operands
     area = math.prod(weight.shape[2:])
     # A transposed convolution is the input gradient of a plain one, so its work follows its input.
     source = x if transposed else y
@@ -171,7 +170,8 @@ def _recurrent(call: Call) -> Work:
     flops = passes * 2 * tokens * sum(weight.numel for weight in weights if len(weight.shape) == 2)
     cells = len(weights) // per_layer
     # Each layer and direction projects all its inputs at once, then takes a product and a gate kernel per step.
-    return Work(flops, (1, batch, *weights[1].shape), launches=cells * (2 * steps + passes))
+    gates, width = weights[1].shape
+    return Work(flops, (1, batch, gates, width), launches=cells * (2 * steps + passes))
 
 
 _WORK: dict[Kind | None, Callable[[Call], Work]] = {"matmul": _matmul, "attention": _attention, "recurrent": _recurrent}

@@ -99,7 +99,7 @@ def materialised(example: Example) -> nn.Module:
     twins: dict[int, Any] = {}
     for tensor in (*module.parameters(), *module.buffers()):
         if nn.parameter.is_lazy(tensor):
-            twins[id(tensor)] = type(tensor)(tensor.requires_grad, device="meta")
+            twins[id(tensor)] = type(tensor)(tensor.requires_grad, device="meta")  # type: ignore[call-arg,arg-type]
         elif isinstance(tensor, nn.Parameter):
             twins[id(tensor)] = nn.Parameter(tensor.to("meta"), tensor.requires_grad)
         else:

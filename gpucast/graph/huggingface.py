@@ -37,7 +37,7 @@ def build(model_type: str, recipe: Recipe) -> nn.Module:
     config = transformers.CONFIG_MAPPING[model_type](**_plain(fields))
     config.use_cache = False
     for part in (config, getattr(config, "vision_config", None), getattr(config, "encoder", None)):
-        if recipe.size and hasattr(part, "image_size"):
+        if recipe.size and part is not None and hasattr(part, "image_size"):
             part.image_size = recipe.size
     head = _head(config, recipe.head)
     if "ForSequenceClassification" in head.__name__ and getattr(config, "pad_token_id", None) is None:

@@ -42,7 +42,7 @@ class Lifetimes:
             if born >= self._nodes or (forward_only and role == "optimizer"):
                 continue
             if role == "gradient" and resident_gradients:
-                added = max(born, ready[min(np.searchsorted(ready, born), len(ready) - 1)])
+                added = max(born, ready[min(int(np.searchsorted(ready, born)), len(ready) - 1)])
                 rows.append((*size, ROLES.index("temporary"), born, added))
                 born = 0
             rows.append((*size, ROLES.index(role), born, min(dies, self._nodes - 1)))

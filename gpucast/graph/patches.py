@@ -135,7 +135,11 @@ def patched(warn: Callable[[str], None], adopt: Callable[[torch.nn.Module], None
         if "torch._dynamo" in sys.modules:  # without it, nothing has been compiled
             undo.enter_context(torch.compiler.set_stance("force_eager"))
         undo.enter_context(torch.jit.optimized_execution(False))
-        for owner, name, patch in (*_PATCHES, (Tensor, "cpu", to_host), (torch.nn.Module, "_call_impl", call_stranger)):
+        own: list[tuple[Any, str, Callable]] = [
+            (Tensor, "cpu", to_host),
+            (torch.nn.Module, "_call_impl", call_stranger),
+        ]
+        for owner, name, patch in _PATCHES + own:
             original = getattr(owner, name)
             if name in vars(owner):
                 undo.callback(setattr, owner, name, original)

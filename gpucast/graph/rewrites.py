@@ -114,10 +114,8 @@ def _pack(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor
 
 def _multi_head_attention(query: Tensor, key: Tensor, value: Tensor, width: int, heads: int, *rest: Any) -> tuple:
     """The fast path of `nn.MultiheadAttention`, which is for self-attention only."""
-    qkv_weight, qkv_bias, weight, bias, mask, need_weights, average, _ = (
-        *rest,
-        *(None, True, True, None)[len(rest) - 4 :],
-    )
+    defaults = (None, True, True, None)[len(rest) - 4 :]
+    qkv_weight, qkv_bias, weight, bias, mask, need_weights, average, _ = rest + defaults
     weights = None
     if mask is None and not need_weights and width // heads % 8 == 0:
         q, k, v = functional.linear(query, qkv_weight, qkv_bias).unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
@@ -151,7 +149,7 @@ def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
         hidden = aten._addmm_activation(up_bias, h.flatten(0, 1), up.t(), use_gelu=gelu)
         return functional.linear(hidden, down, down_bias).view(h.shape)
 
-    for block, weight, bias in ((attend, *norms[:2]), (feed_forward, *norms[2:])):
+    for block, (weight, bias) in ((attend, norms[:2]), (feed_forward, norms[2:])):
         norm = functools.partial(functional.layer_norm, normalized_shape=[width], weight=weight, bias=bias, eps=eps)
         x = block(norm(x)).add_(x) if norm_first else norm(block(x).add_(x))
     return x

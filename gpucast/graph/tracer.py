@@ -187,7 +187,7 @@ class Tracer(TorchDispatchMode):
         return tuple(result) if type(result) is list and len(known.call.op._schema.returns) > 1 else result
 
     def _event(self, call: Call, tensors: list[Tensor]) -> Event:
-        return Event(call, [self.buffer(tensor) for tensor in tensors], [tensor.storage_offset() for tensor in tensors])
+        return Event(call, [self.buffer(tensor) for tensor in tensors], [int(x.storage_offset()) for x in tensors])
 
     def _plan(self, known: _Known, has_outputs: bool) -> tuple[_Known, Plan, list[int]]:
         variant = self.phase, self.scale, custom.RULES.get(known.call.name) if custom.RULES else None

@@ -162,7 +162,7 @@ class Values:
 
     def _fits(self, needs: _Needs) -> bool:
         made = [buffer for event in needs.events for buffer in event.made]
-        changes = [(buffer.born, buffer.size_bytes) for buffer in made]
+        changes: list[tuple[float, int]] = [(buffer.born, buffer.size_bytes) for buffer in made]
         changes += [(buffer.dies + 0.5, -buffer.size_bytes) for buffer in made if buffer.dies is not None]
         start_bytes = self._held_bytes + sum(buffer.size_bytes for buffer in needs.sources)
         peak_bytes = max(itertools.accumulate((change for _, change in sorted(changes)), initial=start_bytes))

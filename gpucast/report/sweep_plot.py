@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
@@ -72,14 +73,18 @@ def _curves(panels: list[Axes], lines: dict[str, list[Row]], along: str) -> None
     for index, label in enumerate(best):
         rows = lines[label]
         counts = [row[along] for row in rows]
-        style = {"color": COLOURS[index % len(COLOURS)], "linestyle": "-" if index < len(COLOURS) else "--"}
+        style: dict[str, Any] = {
+            "color": COLOURS[index % len(COLOURS)],
+            "linestyle": "-" if index < len(COLOURS) else "--",
+        }
         for axes, name in zip(
             panels, ("samples_per_s", "scaling_efficiency", "exposed_communication_ms"), strict=False
         ):
             label_here = label if axes is panels[0] else None
             axes.plot(counts, [row[name] for row in rows], marker="o", markersize=3.5, label=label_here, **style)
         if len(best) <= 4:
-            panels[0].fill_between(counts, *zip(*map(_rate_range, rows), strict=True), color=style["color"], alpha=0.12)
+            low, high = zip(*map(_rate_range, rows), strict=True)
+            panels[0].fill_between(counts, low, high, color=style["color"], alpha=0.12)
     ticks = sorted({row[along] for rows in lines.values() for row in rows})
     for axes, name in zip(panels, ("samples/s", "scaling efficiency", "exposed communication, ms"), strict=False):
         axes.set_xscale("log", base=2)
@@ -111,8 +116,8 @@ def _bars(axes: Axes, rows: list[Row], varied: list[str]) -> None:
 def _costs(axes: Axes, rows: list[Row], varied: list[str]) -> None:
     front = sorted((row for row in rows if row["pareto"]), key=lambda row: row["samples_per_s"])
     for chosen, colour, label in ((rows, "0.65", "beaten on both"), (front, "C0", "Pareto front")):
-        points = [(row["samples_per_s"], row["cost_per_million_samples"]) for row in chosen]
-        axes.scatter(*zip(*points, strict=True), color=colour, s=22, label=label)
+        rates, costs = ([row[name] for row in chosen] for name in ("samples_per_s", "cost_per_million_samples"))
+        axes.scatter(rates, costs, color=colour, s=22, label=label)
     named = rows if len(rows) <= _MOST_LABELS else front[:: -(-len(front) // _MOST_LABELS)]
     for row in named:
         point = row["samples_per_s"], row["cost_per_million_samples"]

@@ -149,7 +149,9 @@ def _use_by_path(run: Run, chosen_spans: np.ndarray) -> tuple[dict[str, np.ndarr
     pieces, size = run.pieces[kept], len(run.paths)
     spans = run.spans[pieces["span"]]
     by_piece = attribute(run)
-    used = {name: np.bincount(spans["path"], by_piece[name][kept], minlength=size) for name in SUMS}
+    used: dict[str, np.ndarray] = {
+        name: np.bincount(spans["path"], by_piece[name][kept], minlength=size) for name in SUMS
+    }
     for name in PEAKS:
         used[name] = np.zeros(size)
         np.maximum.at(used[name], spans["path"], by_piece[name][kept])

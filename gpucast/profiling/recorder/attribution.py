@@ -89,7 +89,9 @@ def _share_samples(samples: np.ndarray, pieces: np.ndarray, paths: np.ndarray) -
         if name == "cpu_s":
             shares["queued_s"] = (own + share) * samples["queued_per_cpu"][1:][interval]
 
-    used = {name: np.bincount(piece, share, minlength=len(pieces)) for name, share in shares.items()}
+    used: dict[str, np.ndarray] = {
+        name: np.bincount(piece, share, minlength=len(pieces)) for name, share in shares.items()
+    }
     for name in PEAKS:
         used[name] = np.zeros(len(pieces))
         np.maximum.at(used[name], piece, samples[name][1:][interval])

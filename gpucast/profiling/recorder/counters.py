@@ -46,7 +46,7 @@ class ProcessTree:
     def __init__(self, root_pid: int, leave_out_pid: int | None = None) -> None:
         self.members = {root_pid: psutil.Process(root_pid)}
         self._root_pid = root_pid
-        self._known_pids = {root_pid, leave_out_pid}
+        self._known_pids = {root_pid, leave_out_pid or root_pid}
         self._last: dict[int, tuple[int, tuple[float, ...]]] = {}  # pid -> its parent and its totals
         self._orphaned = [0.0] * len(_TOTALS)
         self._schedules: dict[str, tuple[int, int]] = {}
@@ -152,7 +152,8 @@ class Gpus:
 
     def usage(self, pids: set[int]) -> dict[str, float]:
         """The share of time in which a kernel ran and the memory in use, each summed; empty if no GPU is in use."""
-        ours, unclaimed = [], []
+        ours: list[tuple] = []
+        unclaimed: list[tuple] = []
         for handle in self._handles:
             with suppress(self._nvml.NVMLError):
                 users = {user.pid for user in self._nvml.nvmlDeviceGetComputeRunningProcesses(handle)}

@@ -20,6 +20,7 @@ from gpucast.profiling.recorder.session import MAX_DEPTH
 
 MAX_BYTES = 2**32  # some 15 million phases, which take about 10 GB of memory to analyse
 _NOT_KNOWN = (0.0, 0.0, 0.0)
+_SPAN_WIDTH = len(SPAN.descr)
 _END = SPAN.names.index("end_s")  # type: ignore[union-attr]
 
 
@@ -59,7 +60,7 @@ class _Source:
     start_s: float
     last_s: float
     spans: dict[int, int] = field(default_factory=dict)  # by the phase's number
-    threads: dict[int, _Thread] = field(default_factory=dict)
+    threads: dict[float, _Thread] = field(default_factory=dict)
     samples: list[tuple[float, ...]] = field(default_factory=list)
     ended: list[tuple[int, float]] = field(default_factory=list)  # pids of its tree, and when
 
@@ -158,7 +159,7 @@ class _Log:
         span, used = source.spans[fields["end"]], _used(fields)
         on_its_thread = source.threads.get(fields["thread"]) is self._open[span].thread
         ending = self._open.pop(span)
-        at = span * len(SPAN) + _END
+        at = span * _SPAN_WIDTH + _END
         self._spans[at], self._spans[at + 1] = max(time_s, self._spans[at]), False
 
         thread = ending.thread
@@ -285,4 +286,4 @@ def _used(fields: dict[str, Any]) -> tuple[float, ...]:
 
 
 def _table(values: array, dtype: np.dtype) -> np.ndarray:
-    return unstructured_to_structured(np.array(values).reshape(-1, len(dtype)), dtype)
+    return unstructured_to_structured(np.array(values).reshape(-1, len(dtype.descr)), dtype)
