@@ -20,7 +20,7 @@ _OTHER_NAMES = {
     **dict.fromkeys(("price", "price_hour", "price_h", "hourly_price", "cost_per_hour", "per_hour"), _PRICE),
     **dict.fromkeys(("usd_per_hour", "eur_per_hour", "price_per_gpu_hour", "price_usd_per_hour"), _PRICE),
 }
-_IGNORED = ("note", "comment", "date", "provider", "instance", "region")
+_IGNORED = ("note", "comment", "remark", "date", "provider", "instance", "region")
 
 
 def read_prices(prices: str | Path | Mapping[str, float], devices: Sequence[Device]) -> dict[str, float]:

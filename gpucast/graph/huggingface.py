@@ -17,6 +17,9 @@ except ImportError as error:
 
 DEFAULT_SEQ_LEN = 512  # for a model without a limit
 MAX_OWN_SEQ_LEN = 4096
+# Without a mask, decoders search their positions for packed sequences. Past this length that is too much to compute
+# for a trace that serves every batch.
+_MOST_UNMASKED_TOKENS = 1024
 _DEFAULT_SIZE = 224
 _AUDIO_SAMPLES = 160_000  # ten seconds
 
@@ -87,6 +90,8 @@ def inputs(
             warnings.append(f"The step is one pass over {tokens:,} tokens. Set seq_len for another length.")
         if main == "input_ids":
             given[main] = ids(tokens)
+            if tokens > _MOST_UNMASKED_TOKENS and recipe.attention == "fused" and "attention_mask" in accepted:
+                given["attention_mask"] = ids(tokens).bool()
         if "decoder_input_ids" in accepted:
             given["decoder_input_ids"] = ids(tokens)
     if main == "pixel_values" or "return_loss" in accepted:  # the latter pairs images with texts

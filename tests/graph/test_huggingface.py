@@ -109,3 +109,11 @@ def test_a_hub_id_fetches_only_the_config(tmp_path, monkeypatch):
 def test_errors_name_the_cause(tmp_path, fields, message):
     with pytest.raises(GpucastError, match=message):
         build_graph(Recipe(model=saved(tmp_path, **fields), seq_len=600), Workload())
+
+
+@pytest.mark.parametrize("seq_len", [1024, 2048, 16_384])
+def test_a_long_sequence_is_still_traced_for_every_batch_with_causal_attention(seq_len):
+    recipe = Recipe(model="transformers:llama", config='{"num_hidden_layers": 1}', seq_len=seq_len)
+    graph = build_graph(recipe, Workload(mode="train", precision="bf16"))
+    assert graph.only_batch is None
+    assert {kernel.causal for kernel in graph.kernels if kernel.kind == "attention"} == {True}
