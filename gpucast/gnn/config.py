@@ -23,7 +23,7 @@ class Config:
     seed: int = 0
     members: int = 3
     refit: bool = True  # after a run that calibrates the intervals, train the members on the validation rows too
-    epochs: int = 26
+    epochs: int = 22
     calibration_epochs: int = 15
     batch_rows: int = 128
     operator_rows: int = 48  # added to each batch

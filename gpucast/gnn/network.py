@@ -21,8 +21,9 @@ with warnings.catch_warnings(action="ignore", category=FutureWarning):
 
 # A hardware embedding starts with log factors on these roofs. The rest of it conditions the head.
 SCALES = ("all", "compute", "tensor_cores", "issue", "memory", "launch")
-# A source or a system has a log factor on each of these.
-SYSTEM_TERMS = ("host", "device", "upload", "loader")
+# A source or a system has a log factor on each of these. A loader has none: most measured steps hide it,
+# and a term for it takes the blame for slow kernels.
+SYSTEM_TERMS = ("host", "device", "upload")
 
 # For compute, waves, rows, issue, memory and launch: the least, the starting and the greatest multiple of the roof.
 _BOUNDS = (
@@ -39,7 +40,6 @@ _DISPATCH_MS = 0.012
 _VIEW_MS = 0.002
 _STEP_MS = 0.02
 _PAGEABLE_BYTES_PER_MS = 8e6
-_LOADER_BYTES_PER_MS = 4e6
 
 
 class Times(NamedTuple):
@@ -166,20 +166,19 @@ class Network(nn.Module):
             return pair_ms.new_zeros(len(batch.spec)).index_add(0, setting, pair_ms * batch.node_count[node])
 
         terms = self.embed_system(batch)
-        host_factor, device_factor, upload_factor, loader_factor = terms.exp().T
+        host_factor, device_factor, upload_factor = terms.exp().T
         host_factor = host_factor * (always + autograd * settings["autograd"] + compiled * settings["compile"]).exp()
         input_bytes = settings["input_bytes"]
         device_ms = total(pair_device_ms) * device_factor + 1e-6
         host_ms = (total(pair_host_ms) + _STEP_MS) * host_factor
-        issue_ms = host_ms + settings["loader"] * input_bytes / _LOADER_BYTES_PER_MS * loader_factor
         upload_ms = settings["pageable"] * input_bytes / _PAGEABLE_BYTES_PER_MS * upload_factor
         upload_ms = upload_ms + input_bytes / settings["pinned_bytes_per_ms"]
 
         # The host runs ahead of the device, so a step is nearer the larger of the two than their sum.
         power = 1 + (1 - settings["serial"]) * (math.log(4) + sharpness).exp()
-        log_device, log_issue = device_ms.log() * power, issue_ms.log() * power
-        step_ms = (torch.logaddexp(log_device, log_issue) / power).exp() + upload_ms
-        host_share = torch.sigmoid(log_issue - log_device)
+        log_device, log_host = device_ms.log() * power, host_ms.log() * power
+        step_ms = (torch.logaddexp(log_device, log_host) / power).exp() + upload_ms
+        host_share = torch.sigmoid(log_host - log_device)
         return Times(step_ms, device_ms, host_ms, host_share, pair_device_ms, pair_host_ms, roofs_ms)
 
     def penalty(self) -> Tensor:
@@ -187,7 +186,7 @@ class Network(nn.Module):
         hardware = 0.3 * self.read_spec.weight.square().sum() + self.read_ancestry.weight.square().sum()
         hardware = hardware + self.device_terms.weight.square().sum()
         # Hosts differ much more than two boards of one GPU do.
-        spread = torch.tensor([0.05, 1.0, 0.05, 0.02])
+        spread = torch.tensor([0.05, 1.0, 0.05])
         systems, sources = self.system_terms.weight, self.source_terms.weight
         hosts = (systems.square().sum(0) + 4 * sources.square().sum(0)) @ spread
         return hardware + hosts + 0.1 * self.op_terms.weight.square().sum()

@@ -19,7 +19,7 @@ SPEC_FEATURES = 10
 SOFTWARE_FEATURES = len(_RELEASES) + 2
 SETTING_COLUMNS = (
     *("batch", "compile", "autograd", "cpu", "sms", "cycles_per_ms", "issue_per_ms", "bytes_per_ms", "l2_bytes"),
-    *("pageable", "pinned_bytes_per_ms", "loader"),
+    *("pageable", "pinned_bytes_per_ms"),
     *PATHS,
 )
 
@@ -90,6 +90,5 @@ def setting_row(setting: Setting) -> tuple[float, ...]:
         device.l2_mb * 2**20,
         protocol.upload == "pageable",
         _PCIE3_GBPS * 1e6 * 2.0 ** (device.pcie_gen - 3) if protocol.upload == "pinned" else math.inf,
-        protocol.loader,
         *_sustained_flops_per_ms(device, workload.precision),
     )
