@@ -12,6 +12,7 @@ import argparse
 import subprocess
 import sys
 import time
+import tomllib
 from dataclasses import replace
 from pathlib import Path
 
@@ -52,7 +53,7 @@ def gpu(folder):
 
 def cpu(folder):
     def gpucast(*arguments):
-        subprocess.run([sys.executable, "-m", "gpucast", *map(str, arguments)], check=True)
+        subprocess.run([sys.executable, "-m", "gpucast", *map(str, arguments)], check=True, stdout=sys.stderr)
 
     start, spec, plan, few = folder / "unseen", folder / "cpu.toml", folder / "plan.toml", folder / "few.jsonl"
     if not (start / "checkpoint.json").exists():
@@ -63,9 +64,11 @@ def cpu(folder):
     gpucast("crawl", "--plan", plan, "--device", "cpu", "--out", few)
     gpucast("calibrate", few, "--gpu", spec, "--checkpoint", start, "--out", folder / "calibrated")
     seen = {row.architecture for row in load_measurements([str(few)])}
+    models = tomllib.loads(Path(__file__).with_name("builtin.toml").read_text())["models"]
+    cases = (*models, "--device", "cpu", "--batch", 4, "--mode", "infer,train", "--max-seconds", 0.6)
     crawls = []
     for name in ("first.jsonl", "second.jsonl"):
-        gpucast("crawl", "--plan", Path(__file__).with_name("builtin.toml"), "--out", folder / name)
+        gpucast("crawl", *cases, "--out", folder / name)
         rows = load_measurements([str(folder / name)], str(spec))
         crawls.append(build_corpus([row for row in rows if row.architecture not in seen]))
         before, after = (error(load_checkpoint(path), crawls[-1]) for path in (start, folder / "calibrated"))
