@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import io
+import itertools
 import json
 import math
 import re
@@ -36,7 +37,8 @@ def read_text(path: Path | str, most_bytes: int = MAX_TEXT_BYTES) -> str:
     """The file's text, whatever its encoding, with `\\n` for every line end."""
     try:
         with Path(path).expanduser().open("rb") as file:
-            content = file.read(most_bytes + 1)
+            # In blocks, since one read would set aside memory for the whole limit.
+            content = b"".join(itertools.islice(iter(lambda: file.read(2**16), b""), most_bytes // 2**16 + 1))
     except OSError as error:
         raise GpucastError(f"Cannot read {path}: {error.strerror}.") from error
     if len(content) > most_bytes:

@@ -27,5 +27,6 @@ def location(error: BaseException) -> str:
 
 
 def describe_error(error: BaseException) -> str:
-    text = " ".join(str(error).split())[:400].rstrip(".")
+    # PyTorch follows a missing kernel's name with pages of advice for its own developers.
+    text = " ".join(str(error).split()).partition(" This could be because")[0][:400].rstrip(".")
     return f"{type(error).__name__}{': ' if text else ''}{text}{location(error)}."
