@@ -59,16 +59,3 @@ class Lifetimes:
         live = (self._born <= node) & (node <= self._dies)
         by_role = np.bincount(self._role[live], sizes[live], len(ROLES))
         return Peak(int(by_role.sum()), dict(zip(ROLES, map(int, by_role), strict=True)), node)
-
-
-def peak_memory(
-    graph: Graph,
-    batch: int,
-    *,
-    divisors: Mapping[Role, float] | None = None,
-    forward_only: bool = False,
-    resident_gradients: bool = False,
-) -> Peak:
-    """The peak at one batch. For many batches, keep a `Lifetimes`."""
-    lifetimes = Lifetimes(graph, divisors=divisors, forward_only=forward_only, resident_gradients=resident_gradients)
-    return lifetimes.peak(batch)

@@ -7,7 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from gpucast import GpucastError
 from gpucast.graph.build import build_graph
-from gpucast.graph.memory import peak_memory
+from gpucast.graph.memory import Lifetimes
 from gpucast.graph.models import load_model
 from gpucast.graph.recipe import Recipe
 from gpucast.graph.values import ROUTING_WARNING
@@ -49,7 +49,7 @@ def test_a_70_billion_parameter_llama_needs_no_weights(tmp_path):
     name = saved(tmp_path, model_type="llama", num_key_value_heads=8, max_position_embeddings=131072, **sizes)
     graph = build_graph(Recipe(model=name), Workload(precision="bf16"))
     assert graph.parameters == 68_976_648_192
-    assert peak_memory(graph, 1).by_role["weight"] == pytest.approx(2 * graph.parameters, rel=1e-6)
+    assert Lifetimes(graph).peak(1).by_role["weight"] == pytest.approx(2 * graph.parameters, rel=1e-6)
     assert "4,096 tokens" in graph.warnings[0]
 
 

@@ -9,7 +9,7 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils.checkpoint import checkpoint
 
 from gpucast.graph.loss import training_loss
-from gpucast.graph.memory import peak_memory
+from gpucast.graph.memory import Lifetimes
 
 
 def mlp(depth=4, activation=nn.ReLU, width=256):
@@ -100,32 +100,32 @@ def real_peak_bytes(model, x, training):
 def test_the_peak_is_within_five_percent_of_a_real_cpu_run(name, mode):
     build, shape = MODELS[name]
     model, x = build(), torch.rand(shape) if shape else torch.ones(4, 128, dtype=torch.long)
-    predicted = peak_memory(graph_of(model, x, mode=mode), len(x)).allocated_bytes
+    predicted = Lifetimes(graph_of(model, x, mode=mode)).peak(len(x)).allocated_bytes
     assert predicted == pytest.approx(real_peak_bytes(model, x, mode == "train"), rel=0.05)
 
 
 def test_the_breakdown_of_a_step_that_is_all_weights():
     weights = 1024 * 1024 * 4
     graph = graph_of(nn.Linear(1024, 1024, bias=False), torch.rand(1, 1024), mode="train")
-    peak = peak_memory(graph, 1)
+    peak = Lifetimes(graph).peak(1)
     roles = {"weight": weights, "gradient": weights, "optimizer": 2 * weights, "input": 4096, "temporary": weights}
     assert peak.by_role == {**roles, "activation": 0, "autocast": 0}
     assert peak.allocated_bytes == 5 * weights + 4096
-    assert peak_memory(graph, 1, divisors={"optimizer": 4}).by_role["optimizer"] == weights // 2
+    assert Lifetimes(graph, divisors={"optimizer": 4}).peak(1).by_role["optimizer"] == weights // 2
 
 
 def test_each_allocation_is_rounded_to_the_allocators_block():
-    assert peak_memory(graph_of(nn.Linear(2, 2), torch.rand(1, 2)), 1).allocated_bytes == 4 * 512
+    assert Lifetimes(graph_of(nn.Linear(2, 2), torch.rand(1, 2))).peak(1).allocated_bytes == 4 * 512
 
 
 def test_a_forward_pass_that_keeps_its_activations_and_gradients_that_stay():
     graph = graph_of(mlp(), torch.rand(2, 256), mode="train", scalable=True)
     layer_bytes = 4096 * 256 * 4
-    forward = peak_memory(graph, 4096, forward_only=True).by_role
+    forward = Lifetimes(graph, forward_only=True).peak(4096).by_role
     assert (forward["optimizer"], forward["gradient"]) == (0, 0)
     assert forward["activation"] + forward["temporary"] == pytest.approx(5 * layer_bytes, rel=0.01)
-    resident = peak_memory(graph, 4096, resident_gradients=True).by_role
-    assert resident["gradient"] == resident["weight"] > peak_memory(graph, 4096).by_role["gradient"]
+    resident = Lifetimes(graph, resident_gradients=True).peak(4096).by_role
+    assert resident["gradient"] == resident["weight"] > Lifetimes(graph).peak(4096).by_role["gradient"]
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -74,8 +74,8 @@ def command(
     predictor = None if checkpoint is None else load_checkpoint(None if checkpoint == "packaged" else checkpoint)
     with progress_bars() as show:
         corpus = load_corpus(Config(data=settings.data, operator_rows=0) if predictor else settings, show)
-    for (source, reason), rows in sorted(corpus.left_out.items()):
-        print(f"Left out {rows:,} rows of {source}: {reason}", file=sys.stderr)
+    for line in corpus.left_out_lines():
+        print(line, file=sys.stderr)
     if predictor:
         outcomes = [score_checkpoint(predictor, corpus)]
     else:

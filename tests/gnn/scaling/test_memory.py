@@ -3,7 +3,7 @@ from parallel_models import transformer
 
 from gpucast.gnn.scaling.memory import parallel_memory
 from gpucast.graph.build import build_graph
-from gpucast.graph.memory import peak_memory
+from gpucast.graph.memory import Lifetimes
 from gpucast.graph.recipe import Recipe
 from gpucast.workload import Workload
 
@@ -15,7 +15,7 @@ def peak(scalable=True, **workload):
 
 @pytest.mark.parametrize("strategy", ["ddp", "dp", "fsdp", "tensor", "pipeline"])
 def test_one_gpu_holds_everything(strategy):
-    assert peak(strategy=strategy) == peak_memory(transformer(), 16)
+    assert peak(strategy=strategy) == Lifetimes(transformer()).peak(16)
 
 
 def test_ddp_adds_one_copy_of_the_gradients_in_training_only():
