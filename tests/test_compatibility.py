@@ -6,7 +6,9 @@ Those checkpoints are tiny and only show the formats. The serving times in calib
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import gpucast
 from gpucast.gnn.checkpoint import load_checkpoint, save_checkpoint
@@ -16,25 +18,44 @@ COMPAT = Path(__file__).parent / "compat"
 CASES = [json.loads(line) for path in sorted(COMPAT.glob("answers-v*.jsonl")) for line in path.read_text().splitlines()]
 
 
-def check(case, checkpoint, monkeypatch):
+def answer(case, checkpoint, monkeypatch):
     version = case["checkpoint"].rpartition("-")[2]
     graph = decode((COMPAT / f"graphs-{version}" / f"{case['graph']}.json.z").read_bytes())
     monkeypatch.setattr("gpucast.forecast.subject.build_graph", lambda *_, **__: graph)
-    prediction = gpucast.predict("stored", checkpoint=checkpoint, **case["question"])
-    for field, released in case["answer"].items():
-        # Times may differ in the rounding of float32, and bytes not at all.
-        expected = pytest.approx(released, rel=1e-4) if field.endswith("_ms") else released
-        assert getattr(prediction, field) == expected, (field, case["question"])
+    # Version 1 assumed this node where a question named none.
+    node = {"gpus_per_node": 8, "network": "infiniband-100g"} if version == "v1" else {}
+    return gpucast.predict("stored", checkpoint=checkpoint, **node | case["question"])
 
 
 @pytest.mark.parametrize("name", ["trained-v1", "calibrated-v1", "calibrated-v2"])
 @pytest.mark.parametrize("saved_again", [False, True])
-def test_a_released_checkpoint_gives_its_answers_on_stored_graphs(name, saved_again, monkeypatch, tmp_path):
+def test_a_released_checkpoint_gives_its_one_gpu_answers_on_stored_graphs(name, saved_again, monkeypatch, tmp_path):
     save_checkpoint(load_checkpoint(COMPAT / name), tmp_path)
-    cases = [case for case in CASES if case["checkpoint"] == name]
-    assert len(cases) >= 12
+    cases = [case for case in CASES if case["checkpoint"] == name and "gpus" not in case["question"]]
+    assert len(cases) >= 5
     for case in cases:
-        check(case, tmp_path if saved_again else COMPAT / name, monkeypatch)
+        prediction = answer(case, tmp_path if saved_again else COMPAT / name, monkeypatch)
+        for field in ("latency_ms", "latency_range_ms", "peak_allocated_bytes", "peak_device_bytes"):
+            # Times may differ in the rounding of float32, and bytes not at all.
+            expected = pytest.approx(case["answer"][field], rel=1e-4 * field.endswith("_ms"))
+            assert getattr(prediction, field) == expected, (field, case["question"])
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if "gpus" in case["question"]])
+def test_on_several_gpus_todays_schedule_stays_near_a_released_answer(case, monkeypatch):
+    prediction = answer(case, COMPAT / case["checkpoint"], monkeypatch)
+    # Version 1 had no measurement of a divided model, and left out the host's work for its collectives.
+    most = 3 if case["checkpoint"].endswith("v1") and prediction.strategy not in ("ddp", "dp") else 1.3
+    assert 1 / most < prediction.latency_ms / case["answer"]["latency_ms"] < most
+    assert 0 < prediction.scaling_efficiency <= 1.2
+
+
+@pytest.mark.parametrize("name", ["checkpoint-v1", "trained-v1", "calibrated-v1", "calibrated-v2"])
+def test_every_stored_weight_is_kept(name, tmp_path):
+    save_checkpoint(load_checkpoint(COMPAT / name), tmp_path)
+    stored, saved = (load_file(next(folder.glob("*.safetensors"))) for folder in (COMPAT / name, tmp_path))
+    for key, values in stored.items():
+        assert np.isin(values, saved[key]).all(), key
 
 
 def test_a_checkpoint_of_version_2_opens_whole(tmp_path):
@@ -68,9 +89,17 @@ def test_a_released_calibration_says_that_it_cannot_be_refitted(cli, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("settings", "name"),
-    [({"tensor_parallel": 2}, "tensor_parallel"), ({"strategy": "zero1"}, "zero1"), ({"fused_kernels": True}, "fused")],
+    "settings", [{"tensor_parallel": 2}, {"pipeline_parallel": 2, "strategy": "zero1"}, {"fused_kernels": True}]
 )
-def test_a_released_checkpoint_refuses_by_name_what_it_cannot_price(settings, name):
-    with pytest.raises(gpucast.GpucastError, match=f"version 1 cannot price .*{name}"):
-        gpucast.predict("resnet18", gpu="a100", gpus=2, checkpoint=COMPAT / "trained-v1", **settings)
+def test_a_network_of_version_1_goes_through_todays_transforms_and_schedule(settings):
+    question = {"gpu": "a100", "batch": 256, "mode": "train", "gpus": 4, **settings}
+    old, new = (gpucast.predict("vit_b_16", checkpoint=each, **question) for each in (COMPAT / "trained-v1", None))
+    assert old.peak_allocated_bytes == new.peak_allocated_bytes
+    assert old.scaling_efficiency == pytest.approx(new.scaling_efficiency, abs=0.1)
+
+
+def test_a_network_of_version_1_predicts_generation_no_faster_than_the_weights_are_read():
+    pytest.importorskip("transformers")
+    prediction = gpucast.predict_generation("llama-3.2-1b", gpu="a100", checkpoint=COMPAT / "trained-v1")
+    reading_ms = 2 * 1.236e9 / 2039e6
+    assert reading_ms < prediction.token_ms < 5 * reading_ms

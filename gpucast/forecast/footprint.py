@@ -9,7 +9,6 @@ from gpucast.graph.ir import Graph
 from gpucast.graph.memory import Peak
 from gpucast.hardware.device import Device
 from gpucast.parallel.memory import RankMemory, batch_unit
-from gpucast.parallel.version_1.memory import peak_v1
 from gpucast.schema import cache_key
 from gpucast.workload import MAX_BATCH, Timing, Workload
 
@@ -39,7 +38,6 @@ class Footprints:
         """`graph` is that of the whole model. `timing` says what a measured run's framework does differently."""
         self._timing = timing or Timing()
         self._graph, self._overhead, self._convolves = graph, predictor.overhead, convolves(graph)
-        self._is_version_1 = predictor.ensemble.members[0].version == 1
         self._latest: tuple[object, RankMemory] | None = None  # only one is kept, since a large model's is megabytes
         self._peaks: dict[tuple[object, int], Peak] = {}
         self._max_batches: dict[tuple[object, str, int], int] = {}
@@ -87,7 +85,7 @@ class Footprints:
         key = _sharing(workload), batch
         if key not in self._peaks:
             sized = workload if batch == workload.batch else replace(workload, batch=batch)
-            self._peaks[key] = peak_v1(self._graph, sized) if self._is_version_1 else self._rank_peak(sized)
+            self._peaks[key] = self._rank_peak(sized)
         return self._peaks[key]
 
     def _rank_peak(self, workload: Workload) -> Peak:

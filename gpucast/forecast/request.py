@@ -109,8 +109,6 @@ def find_hardware(gpu: str | Path | Device, predictor: Predictor) -> Hardware:
     device = gpu if isinstance(gpu, Device) else find_device(plain(gpu))
     if instance := known_instance(gpu):
         return Hardware(device, instance.node)
-    if predictor.ensemble.members[0].version == 1:  # it keeps its answers, and so the node that it assumed
-        return Hardware(device, Request.node)
     node = usual_node(device)
     # Whoever calibrated on several nodes asks about those.
     measured = {route.rpartition("/")[2] for route in predictor.calibration(device).communication_factors}

@@ -84,7 +84,7 @@ class Forecaster:
     def check(self, request: Request) -> _Captured:
         """Raise if the model cannot be run this way."""
         captured = self._capture(request)
-        check_step(self.predictor, captured.graph, request.device, request.workload)
+        check_step(captured.graph, request.device, request.workload)
         if request.feed.tokens and not captured.graph.seq_len:
             raise GpucastError(f"{self.subject.name} takes no token ids, so give samples in place of tokens.")
         return captured
@@ -181,8 +181,7 @@ class Forecaster:
     def _limit(self, workload: Workload, timed: TimedStep) -> str:
         step, parallel = timed.single, timed.whole
         parts_ms, passes = step.limits_ms, workload.accumulate * workload.pipeline_batches[0]
-        # Version 1 weighed the optimizer against a single pass on one GPU, and keeps its answers.
-        if passes != parallel.optimizer_share and self.predictor.ensemble.members[0].version > 1:
+        if passes != parallel.optimizer_share:
             node_ms = step.node_ms * node_repeats(timed.graph, workload, parallel)
             parts_ms = np.bincount(step.node_limit, node_ms, len(LIMITS))
         shares = parts_ms.tolist()

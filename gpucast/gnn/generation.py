@@ -82,8 +82,6 @@ def time_generations(predictor: Predictor, questions: Sequence[GenerationQuestio
 
 def price_generations(predictor: Predictor, questions: Sequence[GenerationQuestion]) -> Priced:
     """The first half of `time_generations`, which the head is fitted on."""
-    if predictor.ensemble.members[0].version == 1:
-        raise GpucastError("A checkpoint of version 1 cannot predict generation. Use the packaged one, or refit yours.")
     memories, plans = [], []
     for rank, (device, workload, *_), generation in questions:
         overhead = predictor.overhead

@@ -22,7 +22,6 @@ from gpucast.parallel.axes import pipeline
 from gpucast.parallel.backing import parallel_warnings
 from gpucast.parallel.rank import ParallelStep, RankStep
 from gpucast.parallel.step import is_scheduled, parallel_steps
-from gpucast.parallel.version_1.times import check_v1, step_v1
 from gpucast.workload import Workload
 
 _encoded = per_graph(encode)
@@ -55,15 +54,12 @@ def needs_graph(workload: Workload, encoded: EncodedGraph) -> bool:
     return workload.gpus > 1 or rewritten or trains_language_model(encoded, workload)
 
 
-def check_step(predictor: Predictor, graph: Graph, device: Device, workload: Workload) -> None:
+def check_step(graph: Graph, device: Device, workload: Workload) -> None:
     """Raise if the step cannot run, so that one impossible step need not take the others with it."""
     # A link that cannot exist is an error even where it would be idle.
     if workload.link is not None or workload.network is not None:
         find_link(workload.link, device)
         find_network(workload.network)
-    if _is_version_1(predictor):
-        check_v1(graph, workload)
-        return
     if workload.mesh.tensor > 1:
         check_tensor_degree(graph, workload)
     own = rank_graph(graph, workload, device)
@@ -77,7 +73,7 @@ def step_warnings(predictor: Predictor, question: Question) -> list[str]:
     if workload.gpus == 1 or question.graph is None:
         return []
     warnings = parallel_warnings(predictor.scaling, predictor.schedule, device, workload, question.language)
-    if workload.mesh.tensor > 1 and not _is_version_1(predictor):
+    if workload.mesh.tensor > 1:
         warnings += tensor_warnings(question.graph, workload.mesh.tensor)
     return warnings + pipeline.warnings(workload)
 
@@ -89,7 +85,7 @@ def time_steps(predictor: Predictor, questions: Sequence[Question]) -> list[Time
             each._replace(setting=each.setting._replace(device=predictor.as_known(each.setting.device)))
             for each in questions
         ]
-    steps, wholes = (_divide_v1 if _is_version_1(predictor) else _divide)(predictor, questions)
+    steps, wholes = _divide(predictor, questions)
     return list(map(partial(finished_step, predictor), questions, steps, wholes))
 
 
@@ -156,30 +152,6 @@ def _divide(predictor: Predictor, questions: Sequence[Question]) -> tuple[list[R
     for index, each in alone.items():
         wholes[index] = replace(wholes[index], single_gpu_ms=singles[each.setting, each.encoded].latency_ms)
     return steps[: len(questions)], wholes[: len(questions)]
-
-
-def _divide_v1(predictor: Predictor, questions: Sequence[Question]) -> tuple[list[RankStep], list[ParallelStep]]:
-    """Version 1 priced the undivided graph, and then shared out its times."""
-    for each in questions:
-        check_v1(each.graph, each.setting.workload)
-    ensemble, settings = predictor.ensemble, [each.setting.on_one_gpu() for each in questions]
-    times = ensemble.step_times([each.encoded for each in questions], settings)
-
-    def time_at(encoded: EncodedGraph, setting: Setting, batch: int) -> StepTime:
-        return ensemble.step_times([encoded], [setting._replace(workload=replace(setting.workload, batch=batch))])[0]
-
-    steps, wholes = [], []
-    for (setting, encoded, graph), alone, time in zip(questions, settings, times, strict=True):
-        steps.append(step := RankStep(graph, setting.device, setting.workload, time, setting.timing))  # type: ignore[arg-type]
-        if is_scheduled(predictor.schedule, step.workload, language=False):
-            wholes.append(step_v1(predictor.scaling, step, partial(time_at, encoded, alone)))
-        else:
-            wholes += parallel_steps(predictor.scaling, predictor.schedule, [step])
-    return steps, wholes
-
-
-def _is_version_1(predictor: Predictor) -> bool:
-    return predictor.ensemble.members[0].version == 1
 
 
 def _sizes(workload: Workload) -> list[int]:
