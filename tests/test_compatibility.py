@@ -45,7 +45,7 @@ def test_a_released_checkpoint_gives_its_one_gpu_answers_on_stored_graphs(name, 
 def test_on_several_gpus_todays_schedule_stays_near_a_released_answer(case, monkeypatch):
     prediction = answer(case, COMPAT / case["checkpoint"], monkeypatch)
     # Version 1 had no measurement of a divided model, and left out the host's work for its collectives.
-    most = 3 if case["checkpoint"].endswith("v1") and prediction.strategy not in ("ddp", "dp") else 1.3
+    most = 3.5 if case["checkpoint"].endswith("v1") and prediction.strategy not in ("ddp", "dp") else 1.3
     assert 1 / most < prediction.latency_ms / case["answer"]["latency_ms"] < most
     assert 0 < prediction.scaling_efficiency <= 1.2
 

@@ -19,6 +19,7 @@ from gpucast.gnn.setting import Setting
 from gpucast.gnn.setting_features import SOFTWARE_FEATURES, software_features
 from gpucast.gnn.vocabulary import Vocabulary
 from gpucast.gnn.work import LAUNCH_MS, LOAD_FEATURES, arithmetic_of, arithmetic_paths, node_work
+from gpucast.graph.times import overlap
 from gpucast.weights import Layout, Weight, Weights, layer
 
 
@@ -64,6 +65,7 @@ class Times(NamedTuple):
     device_ms: Array  # [S]
     host_ms: Array  # [S]
     host_share: Array  # [S]
+    overlap_power: Array  # [S]
     pair_device_ms: Array  # [P], for one of the merged nodes
     pair_host_ms: Array  # [P]
     pair_roofs_ms: Array  # [roofs, P]
@@ -182,12 +184,9 @@ class Network:
         upload_ms = settings["pageable"] * settings["input_bytes"] / _PAGEABLE_BYTES_PER_MS * xp.exp(upload)
         upload_ms = upload_ms + settings["input_bytes"] / settings["pinned_bytes_per_ms"]
 
-        # The host runs ahead of the device, so a step is nearer the larger of the two than their sum.
         power = 1 + (1 - settings["serial"]) * xp.exp(math.log(4) + sharpness)
-        log_device, log_host = xp.log(device_ms) * power, xp.log(host_ms) * power
-        latency_ms = xp.exp(xp.logaddexp(log_device, log_host) / power) + upload_ms
-        host_share = xp.sigmoid(log_host - log_device)
-        return Times(latency_ms, device_ms, host_ms, host_share, pair_device_ms, pair_host_ms, roofs_ms)
+        busy_ms, host_share = overlap(device_ms, host_ms, power)
+        return Times(busy_ms + upload_ms, device_ms, host_ms, host_share, power, pair_device_ms, pair_host_ms, roofs_ms)
 
     def step_ms(self, batch: Batch, nodes: Array | None = None) -> Array:
         """[S]: whole steps, as they are measured."""

@@ -1,10 +1,28 @@
 """A step's time on one device, shared out among the nodes of its graph."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 LIMITS = ("compute", "memory", "launch")
+_LEAST_MS = 1e-9  # keeps the gradients finite where either side has no work
+
+
+def overlap(device_ms: Any, host_ms: Any, power: Any) -> tuple[Any, Any]:
+    """Return the time of work that a host issues and a device runs, and the host's share of it.
+
+    The host runs ahead of the device, so the time is nearer the larger of the two than their sum:
+
+        time = (device^power + host^power)^(1 / power),    share = (host / time)^power
+
+    The share says how much of a change in the host's speed reaches the time. The arguments may be numbers, arrays or
+    tensors. The network learns the power, which is 1 where the two take turns.
+    """
+    # The powers are taken of shares of the sum, which cannot overflow.
+    total_ms = device_ms + host_ms + 2 * _LEAST_MS
+    device, host = (((own_ms + _LEAST_MS) / total_ms) ** power for own_ms in (device_ms, host_ms))
+    return total_ms * (device + host) ** (1 / power), host / (device + host)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,6 +34,7 @@ class StepTime:
     device_ms: float  # the kernels back to back
     host_ms: float  # the time to issue them
     host_share: float = 0.0  # how much of a change in the host's speed reaches the step, from 0 to 1
+    overlap_power: float = 1.0  # with which `overlap` joins the device's time and the host's
     merged: np.ndarray  # [graph nodes]: the merged node of each
     merged_ms: np.ndarray  # [merged nodes]
     merged_device_ms: np.ndarray  # [merged nodes]: the part of `device_ms` that one of them takes
@@ -25,6 +44,11 @@ class StepTime:
     @property
     def step_ms(self) -> float:
         return self.latency_ms + self.earlier_passes_ms
+
+    @property
+    def serial_ms(self) -> float:
+        """The part of `latency_ms` that overlaps nothing: a timed upload, and what averaging the members adds."""
+        return self.latency_ms - overlap(self.device_ms, self.host_ms, self.overlap_power)[0]
 
     @property
     def node_ms(self) -> np.ndarray:
@@ -42,10 +66,11 @@ class StepTime:
 
     def part(self, share: float) -> "StepTime":
         """A smaller batch where the network cannot be asked: the device's work shrinks, and the host's does not."""
-        latency_ms = max(self.latency_ms * share, min(self.host_ms, self.latency_ms))
+        busy_ms, host_share = overlap(self.device_ms * share, self.host_ms, self.overlap_power)
+        latency_ms = busy_ms + self.serial_ms * share
         merged_ms = self.merged_ms * (latency_ms / self.latency_ms)
         on_device = {"device_ms": self.device_ms * share, "merged_device_ms": self.merged_device_ms * share}
-        return replace(self, latency_ms=latency_ms, merged_ms=merged_ms, **on_device)  # type: ignore[arg-type]
+        return replace(self, latency_ms=latency_ms, host_share=host_share, merged_ms=merged_ms, **on_device)  # type: ignore[arg-type]
 
     def mixed(self, other: "StepTime", share: float) -> "StepTime":
         """The mean over steps of one graph, of which `share` are like `other` and the rest like this one."""
