@@ -9,36 +9,34 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
+from gpucast.dataset.folds import CHIP_FOLDS, SOURCE_FOLDS, TRAINING_CHIPS, TRAINING_SOURCES, chip_of, deal
 from gpucast.dataset.measurement import Measurement
 from gpucast.errors import check_choice
 from gpucast.hardware.device import Device
 from gpucast.hardware.links import find_link, find_network
 
-SPLITS = ("model", "family", "gpu", "gpu-probed", "kernel", "neusight", "cluster", "scale")
-GPU_SPLITS = ("gpu", "gpu-probed", "kernel")  # these have a run for each of GPU_GROUPS
+SPLITS = ("model", "family", "gpu", "gpu-probed", "kernel", "source", "neusight", "cluster", "scale")
+GPU_SPLITS = ("gpu", "gpu-probed", "kernel")  # these have a run for each fold of chips
 # Their test rows are in `language_splits`. Here each has the one run that trains the network under them.
 LLM_SPLITS = ("llm-model", "llm-source")
 GENERATION_SPLITS = ("generation-model", "generation-gpu")
 ALL_SPLITS = (*SPLITS, *LLM_SPLITS, *GENERATION_SPLITS)
 FOLDS = 5
-GPU_GROUPS: dict[str, Callable[[Device], bool]] = {
-    "rtx5090": lambda device: device.given_name == "RTX-5090",
-    "hopper": lambda device: device.architecture == "Hopper",
-    "a6000": lambda device: device.given_name in ("RTX-A6000", "A40"),
-    "t4": lambda device: device.given_name == "T4",
-}
 # Four generations, with host-bound and device-bound rows. Each leaves its sources other GPUs to be learned from,
 # which none of the GPUs with thousands of rows would.
 VALIDATION_GPUS = ("V100S-PCIe-32GB", "Titan-RTX", "RTX-A5000", "L40S")
 MOST_GPUS_SEEN_IN_SCALE = 8
 # The fields of a device that were measured on it, with the values that say that nothing was.
 UNPROBED = {each.name: each.default for each in fields(Device) if each.name.startswith("achieved_")}
+# The fields of a row that say who measured it, and what is put before them where no method may know that.
+ORIGIN, UNSEEN = ("source", "system"), "unseen/"
 
 _NEUSIGHT_TEST_GPUS = ("H100-SXM", "L4", "A100-PCIe-80GB")
 _GENERATION_TEST_GPUS = ("L4", "RTX-5090", "RTX-6000-Ada", "V100S-PCIe-32GB")
 _VALIDATION_SHARE = 0.1
 _MOST_OF_A_SOURCE = 0.25
 _RARE_GPU_SHARE = 0.03
+_QUICK_SHARE_OF_TIMM = 0.3
 
 Indices = NDArray[np.intp]
 _Key = Callable[[Measurement], str]
@@ -55,8 +53,10 @@ class Run:
     head_validation: Indices
     test: Indices
     holds_out: Callable[[Device], bool]  # for data that is not among the rows, such as all-reduce times
-    # Rows whose device counts as never measured. No method may see its achieved rates: see `without_achieved_rates`.
+    # Rows whose device counts as never measured. No method may see its achieved rates: see `as_shown`.
     unprobed: Indices = field(default_factory=lambda: _indices([]))
+    # Rows that are asked as a user would ask them, so their source and system get names that training never saw.
+    anonymous: Indices = field(default_factory=lambda: _indices([]))
 
 
 def fold(key: str, salt: str = "") -> int:
@@ -78,12 +78,20 @@ def spec_sheet_only(device: Device) -> Device:
     return replace(device, **UNPROBED)  # type: ignore[arg-type]
 
 
-def without_achieved_rates(rows: Sequence[Measurement], run: Run) -> list[Measurement]:
-    """The rows as a method gets them in this run: the devices of `run.unprobed` have only their spec sheets."""
+def as_shown(rows: Sequence[Measurement], run: Run) -> list[Measurement]:
+    """The rows as a method gets them, without the achieved rates and the names that the run withholds."""
     shown = list(rows)
     for index in run.unprobed:
         shown[index] = replace(rows[index], device=spec_sheet_only(rows[index].device))
+    for index in run.anonymous:
+        shown[index] = replace(shown[index], **{name: UNSEEN + getattr(rows[index], name) for name in ORIGIN})
     return shown
+
+
+def quick_form(rows: Sequence[Measurement]) -> Indices:
+    """The rows for experiments. They lack the CPUs and most of timm, which are most of the work and on few GPUs."""
+    drawn = iter(np.random.default_rng(0).random(len(rows)) < _QUICK_SHARE_OF_TIMM)
+    return np.flatnonzero([not row.device.is_cpu and (row.source != "timm" or next(drawn)) for row in rows])
 
 
 def split_runs(
@@ -93,7 +101,7 @@ def split_runs(
 
     Rows with equal `graph_ids` have identical graphs. The runs of `cluster`, `scale`, `LLM_SPLITS` and
     `generation-model` all have the same `train` and `validation`, so one network serves them all. So do the runs of
-    `gpu` and `kernel` for one group of GPUs.
+    `gpu` and `kernel` for one fold of chips.
     """
     check_choice("split", split, (*ALL_SPLITS, "packaged"))
     splitter = _Splitter(rows, salt, [row.recipe for row in rows] if graph_ids is None else graph_ids)
@@ -127,7 +135,9 @@ class _Splitter:
             operators = self.where(self.operators, lambda row: not _is_test_table(row))
             yield from (self.by_model(number, _family, operators) for number in range(FOLDS))
         elif split in GPU_SPLITS:
-            yield from (self.by_gpu_group(split, name) for name in GPU_GROUPS)
+            yield from self.chip_folds(split)
+        elif split == "source":
+            yield from self.source_folds()
         elif split == "neusight":
             test = self.where(self.single + self.multi, _is_neusight_test)
             yield self.by_gpu(
@@ -153,13 +163,33 @@ class _Splitter:
         train, operators = self.without_graphs_of(train, validation), self.without_graphs_of(operators, test)
         return self.run(f"fold{number}", train + operators, validation, multi, test)
 
-    def by_gpu_group(self, split: str, name: str) -> Run:
-        group = GPU_GROUPS[name]
-        steps, kernels = (self.where(part, lambda row: group(row.device)) for part in (self.single, self.operators))
-        run = self.by_gpu(name, kernels if split == "kernel" else steps, group, lambda row: True)
+    def chip_folds(self, split: str) -> Iterator[Run]:
+        # Chips with steps are dealt first, so that their folds do not depend on whether kernels were loaded.
+        names = [name for part in (self.single, self.operators) for name in self.shuffled(part, _chip)]
+        for number, chips in enumerate(deal((name for name in names if name not in TRAINING_CHIPS), CHIP_FOLDS)):
+            yield self.by_chips(split, f"fold{number}", chips)
+
+    def by_chips(self, split: str, name: str, chips: set[str]) -> Run:
+        steps, kernels = (self.where(part, lambda row: _chip(row) in chips) for part in (self.single, self.operators))
+        test = kernels if split == "kernel" else steps
+        run = self.by_gpu(name, test, lambda device: chip_of(device) in chips, lambda row: True)
         if split == "gpu-probed" and run.train.size:
             return replace(run, train=_indices([*run.train, *kernels]), unprobed=_indices([]))
         return run
+
+    def source_folds(self) -> Iterator[Run]:
+        tested = self.where(self.single, lambda row: row.source not in TRAINING_SOURCES and not row.device.is_cpu)
+        for number, sources in enumerate(deal(self.shuffled(tested, lambda row: row.source), SOURCE_FOLDS)):
+            test = [index for index in tested if self.rows[index].source in sources]
+            multi = [index for index in self.multi if self.rows[index].source not in sources]
+            train, validation = self.hold_out(sorted(set(self.single) - set(test)), _architecture)
+            if train:
+                run = self.run(f"fold{number}", train + self.operators, validation, multi, test)
+                # A source's single kernels always train, and would otherwise lend it their terms.
+                yield replace(run, anonymous=_indices(validation + test))
+
+    def shuffled(self, indices: list[int], key: _Key) -> list[str]:
+        return sorted({key(self.rows[index]) for index in indices}, key=lambda name: _hash(self.salt + name))
 
     def by_gpu(
         self, name: str, test: list[int], holds_out: Callable[[Device], bool], allowed: Callable[[Measurement], bool]
@@ -275,6 +305,10 @@ def _network_kind(row: Measurement) -> str:
 
 def _architecture(row: Measurement) -> str:
     return row.architecture
+
+
+def _chip(row: Measurement) -> str:
+    return chip_of(row.device)
 
 
 def _family(row: Measurement) -> str:

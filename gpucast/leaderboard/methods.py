@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
     from gpucast.leaderboard.features import Fit, Predict
 
-ONE_GPU = ("model", "family", "gpu", "gpu-probed", "neusight")
+ONE_GPU = ("model", "family", "gpu", "gpu-probed", "source", "neusight")
 STEPS_AND_KERNELS = (*ONE_GPU, "kernel")
 SEVERAL_GPUS = ("cluster", "scale")
 OURS = "gnn"

@@ -92,7 +92,8 @@ class Plan:
             module = method.code.partition(":")[0].rpartition(".")[2]
             files = (f"leaderboard/{name}.py" for name in (module, "features", "tasks"))
             code = self.code(*files, libraries=_TABLE_LIBRARIES.get(module, ()))
-            model = digest(method.code, code, self.table_rows[run.train], self.table_rows[run.validation], run.unprobed)
+            known = self.table_rows[run.train], self.table_rows[run.validation]
+            model = digest(method.code, code, *known, run.unprobed, run.anonymous)
             return Task(method, split, run, digest(model, self.table_rows[run.test]), model)
         if method.kind not in ("network", "scaling"):
             return Task(method, split, run)
@@ -107,7 +108,7 @@ class Plan:
             parts.append(digest(self.rows, run.head_train, run.head_validation))
         if method.kind == "scaling":
             parts.append(self.code("leaderboard/scaling_baselines.py"))
-        key = digest(method.name, parts, self.rows[run.validation], self.rows[run.test], run.unprobed)
+        key = digest(method.name, parts, self.rows[run.validation], self.rows[run.test], run.unprobed, run.anonymous)
         return Task(method, split, run, key, network)
 
     def head_tasks(self, task: Task, language: LanguageRows, runs: Sequence[HeadRun]) -> tuple[list[str], list[Job]]:

@@ -81,7 +81,8 @@ def run_splits(
     )
 
     names = list(dict.fromkeys(method.name for method in methods))
-    roofline_ms = plan.table["roofline_ms"].to_numpy() if any(map(tested.get, GPU_SPLITS)) else np.zeros(len(corpus))
+    is_needed = any(map(tested.get, (*GPU_SPLITS, "source")))
+    roofline_ms = plan.table["roofline_ms"].to_numpy() if is_needed else np.zeros(len(corpus))
     outcomes = []
     for split in filter(tested.get, splits):
         split_runs: list[Any] = tested[split]

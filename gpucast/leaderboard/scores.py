@@ -13,14 +13,16 @@ from gpucast import metrics
 from gpucast.dataset.language_splits import EXTRA_SUBSETS
 from gpucast.dataset.pairing import single_gpu_ms
 from gpucast.dataset.splits import Run
-from gpucast.dataset.subsets import averaged_subsets, subsets
+from gpucast.dataset.subsets import averaged_subsets, is_reported, subsets
 from gpucast.leaderboard.details import DETAILS, detail_of, layout_scores, wrong_share
 from gpucast.leaderboard.methods import SEVERAL_GPUS
 from gpucast.leaderboard.store import Answer
 from gpucast.training.corpus import Corpus
 
 SCORES = ("mape", "median_ape", "within_10", "kendall_tau", "coverage_90")
-COLUMNS = ("split", "subset", "method", "rows", *SCORES)
+_KEYS = ("split", "subset", "method", "rows")
+# Each score is a mean over `seeds`, and `mape_spread` is the standard deviation of theirs.
+COLUMNS = (*_KEYS, *SCORES, "seeds", "mape_spread")
 WORST_COLUMNS = ("split", "method", "by", "name", "rows", "mape", "bias")
 CHECKPOINT_SPLIT = "checkpoint"
 
@@ -92,7 +94,7 @@ def score(outcome: SplitResult) -> pd.DataFrame:
         for method in (method for method in outcome.methods if method in predicted):
             for name, figures in _score_subsets(cases, predicted[method], _entered(predicted[method], chosen), means):
                 # A method that ran on one fold has that fold's subsets.
-                if name in shown and (method in everywhere or name.endswith("-fold1")):
+                if name in shown and is_reported(name) and (method in everywhere or name.endswith("-fold1")):
                     rows.append((split, name + suffix, method, *figures))
 
     add(members, {*members, *means}, "")
@@ -100,10 +102,17 @@ def score(outcome: SplitResult) -> pd.DataFrame:
         asked = {name: part for name, part in members.items() if not detail_of(name)}
         answered = {name: part[_has(predicted[method], name, part)] for name, part in asked.items()}
         gaps = {name for name, part in asked.items() if len(answered[name]) < len(part)}
-        gaps |= {name for name, parts in means.items() if gaps.intersection(parts)}
+        for name, parts in means.items():
+            gaps |= {name} if gaps.intersection(parts) else set()
         if gaps:
             add({name: part for name, part in answered.items() if len(part)}, gaps, f"-{method}-cases")
-    return pd.DataFrame(rows, columns=COLUMNS)
+    return pd.DataFrame(rows, columns=(*_KEYS, *SCORES))
+
+
+def mean_scores(outcomes: Sequence[SplitResult]) -> pd.DataFrame:
+    """The rows of the leaderboard. The outcomes of one split are those of different seeds."""
+    by_line = pd.concat(map(score, outcomes)).groupby(list(_KEYS), sort=False)
+    return by_line.mean().assign(seeds=by_line.size(), mape_spread=by_line["mape"].std()).reset_index()
 
 
 def worst_groups(outcome: SplitResult, method: str) -> pd.DataFrame:
@@ -121,10 +130,9 @@ def worst_groups(outcome: SplitResult, method: str) -> pd.DataFrame:
 
 
 def _means(split: str, cases: pd.DataFrame, members: dict[str, np.ndarray]) -> dict[str, list[str]]:
-    """The subsets that are means of others, each with those of them that have rows."""
-    means = averaged_subsets(split, set(cases["source"]) - set(EXTRA_SUBSETS))
-    means |= {f"all:{detail}": [f"{name}:{detail}" for name in means["all"]] for detail in DETAILS}
-    return {name: present for name, parts in means.items() if (present := [each for each in parts if each in members])}
+    """The subsets that are means of others, each with those others. One may be a mean of earlier means."""
+    means = averaged_subsets(split, set(cases["source"]) - set(EXTRA_SUBSETS), members)
+    return means | {f"all:{detail}": [f"{name}:{detail}" for name in means["all"]] for detail in DETAILS}
 
 
 def _entered(predicted: pd.DataFrame, members: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -157,13 +165,13 @@ def _score_subsets(
 ) -> Iterator[tuple[str, list[Any]]]:
     """Each subset with its row count and scores."""
     found = {name: _figures(cases, predicted, name, rows) for name, rows in members.items()}
-    yield from found.items()
     for name, parts in means.items():
         if present := [found[part] for part in parts if part in found]:
             table = pd.DataFrame(present)
             # A source of one row has no rank correlation, and should not take the mean's with it.
             scores = table.iloc[:, 1:].mean() * (1 if table[1].notna().all() else math.nan)
-            yield name, [int(table[0].sum()), *scores]
+            found[name] = [int(table[0].sum()), *scores]
+    yield from found.items()
 
 
 def _figures(cases: pd.DataFrame, predicted: pd.DataFrame, subset: str, rows: np.ndarray) -> list[Any]:

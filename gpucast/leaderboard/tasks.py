@@ -13,7 +13,7 @@ from filelock import FileLock
 
 from gpucast.dataset.measurement import Measurement
 from gpucast.dataset.published import load_published
-from gpucast.dataset.splits import UNPROBED, Run, without_achieved_rates
+from gpucast.dataset.splits import ORIGIN, UNPROBED, UNSEEN, Run, as_shown
 from gpucast.errors import GpucastError
 from gpucast.gnn.checkpoint import load_checkpoint, save_checkpoint
 from gpucast.gnn.config import Config
@@ -44,8 +44,8 @@ class Task(NamedTuple):
 
 
 def blinded(corpus: Corpus, run: Run) -> Corpus:
-    """Without the test rows' measurements, and without the achieved rates that the run withholds."""
-    rows = without_achieved_rates(corpus.rows, run)
+    """Without the test rows' measurements, and without the achieved rates and the names that the run withholds."""
+    rows = as_shown(corpus.rows, run)
     for index in run.test:
         rows[index] = without_measurements(rows[index])
     return Corpus(rows, corpus.graphs)
@@ -147,7 +147,8 @@ def published_answer(corpus: Corpus, task: Task) -> Answer:
 
 def _part(table: pd.DataFrame, run: Run, indices: np.ndarray) -> pd.DataFrame:
     part = table.iloc[indices].reset_index(drop=True)
-    unprobed = np.isin(indices, run.unprobed)
+    unprobed, anonymous = np.isin(indices, run.unprobed), np.isin(indices, run.anonymous)
+    part = part.assign(**{name: part[name].mask(anonymous, UNSEEN + part[name]) for name in ORIGIN})
     return part.assign(**{name: part[name].mask(unprobed, blank) for name, blank in UNPROBED.items() if name in part})
 
 

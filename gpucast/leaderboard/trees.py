@@ -38,6 +38,8 @@ def trees(train: pd.DataFrame, validation: pd.DataFrame) -> Predict:
     if names_help:
         train = train[~train["is_operator"]]
     names = {name: pd.Index(train[name].unique()) for name in (("source", "system") if names_help else ("source",))}
+    if len(validation) and not validation["source"].isin(train["source"]).any():
+        names = {}
     # Likewise, achieved rates would mislead where the rows to predict come without them.
     rates = [name for name in _RATES if validation[f"achieved_{name}"].any()]
 

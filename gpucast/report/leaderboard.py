@@ -17,6 +17,7 @@ from gpucast.leaderboard.methods import METHODS, NAMES, OURS
 from gpucast.leaderboard.results import (
     PAGE_FILE,
     SCORES_FILE,
+    VERSION_1_SPLITS,
     examined_methods,
     read_folder_settings,
     read_scores,
@@ -33,9 +34,11 @@ HEADLINE_FILE = "headline.png"
 _ABOUT = {
     "model": "Architectures that training never saw, a fifth of all. Their relatives are in training.",
     "family": "Whole families that training never saw: each of five folds in turn, pooled.",
-    "gpu": "GPUs that training never saw: each group in turn. Device-bound rows have a roofline of 10 ms or more.",
-    "gpu-probed": "As gpu, but each group's single kernels are in training, and its achieved matmul rates are given.",
+    "gpu": "Chips that training never saw: each of three folds in turn. Device-bound rows have a roofline of 10 ms or "
+    "more.",
+    "gpu-probed": "As gpu, but the chips' single kernels are in training, and their achieved matmul rates are given.",
     "kernel": "The single kernels of the GPUs that gpu holds out, predicted by the same networks.",
+    "source": "Sources of measurements that training never saw, asked as a user would: each of three folds in turn.",
     "neusight": "NeuSight's transformers on the H100, L4 and A100 80GB, with neither those chips nor those labels in "
     "training.",
     "cluster": "Several GPUs, on a combination of source, GPU, link and network that training never saw. The errors "
@@ -47,6 +50,7 @@ _ABOUT = {
     "generation-model": "Token generation, by models that were not fitted to: each of five folds in turn, pooled. The "
     "error is that of the time per token where it was measured, and otherwise that of the whole request.",
     "generation-gpu": "Token generation on the L4, RTX 5090, RTX 6000 Ada and V100S, known only by their spec sheets.",
+    **dict.fromkeys(VERSION_1_SPLITS.values(), "From an earlier gpucast, which held out four groups of GPUs in turn."),
     CHECKPOINT_SPLIT: "A checkpoint on the given measurements. Any that it was trained on flatter it.",
 }
 
@@ -126,6 +130,8 @@ def _block(split: str, detail: str, rows: pd.DataFrame) -> str:
     grid = _grid(rows, detail)
     if len(grid.methods) == 1 and not detail:
         table = rows[rows["method"] == grid.methods[0]].drop(columns=["split", "method"])
+        if (table["seeds"] == 1).all():
+            table = table.drop(columns=["seeds", "mape_spread"])
         lines = [f"{split}: {grid.methods[0]}, errors and shares in %", table.to_string(index=False, na_rep="-")]
     else:
         cells = [[line["subset"], line["rows"], *(text for text, _ in line["cells"])] for line in grid.lines]
@@ -139,7 +145,9 @@ def _block(split: str, detail: str, rows: pd.DataFrame) -> str:
 
 
 def _by_detail(rows: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:
-    return [(str(detail), part) for detail, part in rows.groupby(rows["subset"].map(detail_of), sort=False)]
+    """The rows of each table, by the key of its title. The single chips have a table of their own."""
+    tables = rows["subset"].map(detail_of).mask(rows["subset"].str.match("chip-.*-device-bound"), "chips")
+    return [(str(detail), part) for detail, part in rows.groupby(tables, sort=False)]
 
 
 def _coverage_text(rows: pd.DataFrame) -> str:
@@ -162,10 +170,10 @@ def _grid(rows: pd.DataFrame, detail: str) -> _Grid:
     lines.sort(
         key=lambda line: (
             line["subset"].endswith(("-cases", "-fold1")),
-            not re.match(r"(all|groups)([-:]|$)", line["subset"]),
+            not re.match(r"(all|chips|groups)([-:]|$)", line["subset"]),
         )
     )
-    title = f"{DETAILS[detail].title}," if detail else "Mean error"
+    title = f"{DETAILS[detail].title}," if detail in DETAILS else "Mean error" + " on each chip" * bool(detail)
     counted = "jobs" if detail == "best-layout" else "rows"
     return _Grid(title, counted, methods, lines, [name for name in names if not answered[name]])
 
@@ -174,7 +182,9 @@ def _cell(row: Any, least: float) -> tuple[str, bool]:
     """Its text, and whether it is the best of its line."""
     if row is None or not row.rows:
         return "-", False
-    return (f"only {row.rows:,} rows", False) if math.isnan(row.mape) else (f"{row.mape:.1f}", row.mape == least)
+    if math.isnan(row.mape):
+        return f"only {row.rows:,} rows", False
+    return f"{row.mape:.1f}" + f" ± {row.mape_spread:.1f}" * (row.mape_spread > 0), row.mape == least
 
 
 def _as_markdown(text: str) -> str:

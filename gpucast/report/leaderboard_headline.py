@@ -14,10 +14,12 @@ _HEADLINES = (
     ("Any model that was never measured", "model", "all"),
     ("Image model of a new family", "family", "timm-gpu-infer"),
     ("Any model of a new family", "family", "all"),
-    ("GPU known by its spec sheet, long steps", "gpu", "groups-device-bound"),
+    ("GPU known by its spec sheet, long steps", "gpu", "chips-device-bound"),
     ("GPU known by its spec sheet, any step", "gpu", "all"),
-    ("GPU known by its kernels, long steps", "gpu-probed", "groups-device-bound"),
+    ("GPU known by its kernels, long steps", "gpu-probed", "chips-device-bound"),
     ("One 16-bit matmul on a new GPU", "kernel", "matmul-16-bit-over-50us"),
+    ("Someone else's script and machine, long steps", "source", "all-device-bound"),
+    ("Someone else's script and machine, any step", "source", "all"),
     ("NeuSight's transformers on new GPUs", "neusight", "no-switch"),
     ("Speed-up on a new cluster", "cluster", "all-speedup"),
     ("Speed-up above 8 GPUs", "scale", "all-speedup"),
@@ -45,7 +47,7 @@ def headlines(scores: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:
         present = set(scored["subset"])
         wanted = [(title, subset) for title, name, subset in _HEADLINES if name == split]
         shown = [(title, subset) for title, subset in wanted if subset in present]
-        if wanted and not shown and "all" in present:
+        if not shown and "all" in present:
             shown = [(f"The {split} split", "all")]
         for title, subset in shown:
             found.append((title, scored[scored["subset"].isin([subset, re.sub("^all", "all-rows", subset)])]))

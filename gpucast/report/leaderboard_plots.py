@@ -27,8 +27,8 @@ def scatter_png(outcome: SplitResult, method: str) -> bytes:
     """
     cases, predicted = outcome.cases, outcome.predicted(method)
     several = outcome.split in SEVERAL_GPUS
-    by_device = outcome.split in ("neusight", "generation-gpu")
-    groups = cases["run" if outcome.split in GPU_SPLITS else "device" if by_device else "source"]
+    by_device = outcome.split in (*GPU_SPLITS, "neusight", "generation-gpu")
+    groups = cases["device" if by_device else "source"]
     details = [name for name in _DETAIL_UNITS if name in cases and (cases[name] * predicted[name]).notna().any()]
     unit = "throughput (samples/s)" if several else "time (ms)"
     rows = 2 if details else 1

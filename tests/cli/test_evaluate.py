@@ -1,6 +1,7 @@
 import csv
 import json
 import shutil
+import statistics
 from dataclasses import replace
 from pathlib import Path
 
@@ -39,7 +40,7 @@ def read_scores(folder):
 @pytest.fixture(autouse=True)
 def workplace(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    rows = [toy_row(number, gpu) for number in range(len(WIDTHS) - 1) for gpu in GPUS[:2]]
+    rows = [toy_row(number, gpu) for number in range(len(WIDTHS) - 1) for gpu in GPUS[::2]]
     write_rows("runs.jsonl", [*rows, toy_row(2, "T4", 2), toy_row(2, "T4", 16)])
     Path("mine.py").write_text(MINE)
 
@@ -55,7 +56,7 @@ def test_a_partial_run_keeps_the_other_rows(evaluate):
     assert "Cannot enter: habitat" in out
     first = read_scores("mine")
     assert ",".join(first["model", "all", "gnn"]) == (
-        "split,subset,method,rows,mape,median_ape,within_10,kendall_tau,coverage_90"
+        "split,subset,method,rows,mape,median_ape,within_10,kendall_tau,coverage_90,seeds,mape_spread"
     )
     assert float(first["model", "all", "flops"]["mape"]) < 0.1
     assert 0 <= float(first["model", "all", "gnn"]["coverage_90"]) <= 100
@@ -68,6 +69,30 @@ def test_a_partial_run_keeps_the_other_rows(evaluate):
     assert "The predictions of gnn" in page
     assert "Split: gpu" in page
     assert "image/svg" not in page
+
+
+def test_seeds_are_averaged_and_the_quick_form_has_a_folder_of_its_own(evaluate):
+    arguments = "--split", "model", "--method", "gnn", "--json", "epochs=1"
+    alone = [json.loads(evaluate(*arguments, f"seed={seed}")[1])[0]["mape"] for seed in (0, 1)]
+    both = json.loads(evaluate(*arguments, "--seeds", "2", "--quick")[1])[0]
+    assert [both["seeds"], both["mape"]] == pytest.approx([2, statistics.mean(alone)], abs=0.011)
+    assert both["mape_spread"] == pytest.approx(statistics.stdev(alone), abs=0.02) != 0
+    assert sorted(" ± " in page.read_text().partition("<h2")[2] for page in Path("runs").glob("*/index.html")) == [
+        0,
+        0,
+        1,
+    ]
+
+
+def test_version_1s_scores_on_unseen_gpus_are_kept_apart_from_todays(evaluate):
+    Path("old").mkdir()
+    Path("old/evaluation.json").write_text('{"version": 1, "settings": {"data": ["runs.jsonl"]}}')
+    Path("old/leaderboard.csv").write_text((SAMPLE / "leaderboard.csv").read_text().replace("family,", "gpu,"))
+    for _ in range(2):
+        assert evaluate("--split", "gpu", "--method", "flops", "--out", "old")[0] == 0
+    scores = read_scores("old")
+    assert {method for split, _, method in scores if split == "gpu"} == {"flops"}
+    assert [scores["gpu-v1", "all", method]["mape"] for method in ("gnn", "flops")] == ["1.0", "3.0"]
 
 
 def test_other_settings_never_touch_the_committed_figures(evaluate):
@@ -114,16 +139,16 @@ def test_the_headline_shows_both_means_and_says_where_a_baseline_wins(cli):
     shutil.copytree(SAMPLE, "results")
     Path("results/leaderboard.csv").write_text(
         "split,subset,method,rows,mape,median_ape,within_10,kendall_tau,coverage_90\n"
-        "kernel,all-rows,gnn,30,7,,,,\n"
-        "kernel,all,gnn,30,8,,,,\n"
-        "kernel,matmul-16-bit-over-50us,gnn,20,9,,,,88\n"
+        "neusight,all-rows,gnn,30,7,,,,\n"
+        "neusight,all,gnn,30,8,,,,\n"
+        "neusight,no-switch,gnn,20,9,,,,88\n"
         "cluster,all-speedup,gnn,1000,10,,,,\n"
         "cluster,all-speedup,ring,1000,12,,,,\n"
         "cluster,all-rows-speedup,gnn,1000,25,,,,\n"
         "cluster,all-rows-speedup,ring,1000,20,,,,\n"
     )
     assert cli("evaluate", "--markdown")[1].splitlines()[2:] == [
-        "| One 16-bit matmul on a new GPU | 9.0% | 88% | - | kernel, matmul-16-bit-over-50us |",
+        "| NeuSight's transformers on new GPUs | 9.0% | 88% | - | neusight, no-switch |",
         "| Speed-up on a new cluster | 10.0% / 25.0% | - | 12.0% ring / 20.0% ring (wins) | cluster, all-speedup |",
     ]
 
@@ -136,7 +161,7 @@ def test_the_two_means_are_printed_together(evaluate):
 @pytest.mark.parametrize(
     ("name", "text", "cause"),
     [
-        ("evaluation.json", '{"version": 2, "settings": {}}', "Upgrade gpucast"),
+        ("evaluation.json", '{"version": 3, "settings": {}}', "Upgrade gpucast"),
         ("evaluation.json", '{"version": 1}', "damaged"),
         ("leaderboard.csv", "split,rows\nmodel,many\n", "damaged"),
     ],
@@ -161,6 +186,7 @@ def test_someone_elses_page_is_not_overwritten(evaluate):
         ("--method tree", "Unknown method 'tree'"),
         ("--split neusight", "no rows"),
         ("--checkpoint packaged --salt a", "--checkpoint needs --data"),
+        ("--seeds 0", "--seeds must be a whole number"),
         ("--markdown", "Run an evaluation first"),
         ("--out mine.py", "is a file"),
         ("--method yours.py:double", "There is no file yours.py"),

@@ -5,16 +5,17 @@ from dataclasses import asdict, replace
 
 import pytest
 
+from gpucast.dataset.folds import CHIP_FOLDS, chip_of, deal
 from gpucast.dataset.rows import from_row
-from gpucast.dataset.splits import GPU_SPLITS, SPLITS, cluster_key, fold, split_runs, without_achieved_rates
+from gpucast.dataset.splits import GPU_SPLITS, SPLITS, as_shown, cluster_key, fold, quick_form, split_runs
 from gpucast.dataset.subsets import averaged_subsets, subsets
+from gpucast.hardware.catalogue import find_device, list_devices
 
 GPUS = ["RTX-5090", "H100-SXM", "GH200", "RTX-A6000", "A40", "T4", "L4", "A100-SXM4-80GB", "RTX-3090", "L40S"]
 LEFT_OUT = {
-    "rtx5090": {"RTX-5090"},
-    "hopper": {"H100-SXM", "GH200"},
-    "a6000": {"RTX-A6000", "A40"},
-    "t4": {"T4"},
+    "fold0": {"RTX-5090", "RTX-A6000", "A40", "T4"},
+    "fold1": {"H100-SXM", "GH200"},
+    "fold2": {"L4", "A100-SXM4-80GB", "A100-SXM4-40GB", "L40S"},
     "neusight": {"H100-SXM", "GH200", "L4", "A100-SXM4-80GB"},
 }
 
@@ -63,7 +64,7 @@ def test_the_parts_are_apart_and_hold_the_right_rows(split):
         assert True not in values(run.validation, lambda row: row.is_operator)
         assert values(run.test, lambda row: row.is_operator) <= {split == "kernel"}
         assert "neusight" not in values([*run.head_train, *run.head_validation], lambda row: row.source)
-        assert 0 < len(run.validation) < 0.2 * len(run.train)
+        assert 0 < len(run.validation) < 0.3 * len(run.train)
         assert not values(run.head_train, cluster_key) & values(run.head_validation, cluster_key)
 
 
@@ -91,7 +92,57 @@ def test_no_test_gpu_reaches_training():
         assert not values(seen(run), lambda row: row.device.name) & LEFT_OUT[run.name]
         assert {each.device.name for each in ROWS if run.holds_out(each.device)} == LEFT_OUT[run.name]
         assert not values(run.train, lambda row: row.device.name) & values(run.validation, lambda row: row.device.name)
-    assert all(values(run.test, lambda row: row.device.name) == LEFT_OUT[run.name] for run in runs[:-1])
+    assert all(values(run.test, lambda row: row.device.name) == LEFT_OUT[run.name] & set(GPUS) for run in runs[:-1])
+
+
+def test_every_listed_chip_has_parts_and_twins_share_a_chip():
+    assert set(itertools.chain(*CHIP_FOLDS)) <= set(map(chip_of, list_devices()))
+    twins = (
+        ("V100", "Titan V", "V100S"),
+        ("A100 PCIe", "A800"),
+        ("H20", "GH200"),
+        ("B200", "GB300"),
+        ("L40", "6000 Ada"),
+    )
+    assert [len({chip_of(find_device(name)) for name in names}) for names in twins] == [1] * len(twins)
+    assert len({chip_of(find_device(name)) for name in ("A10", "A10G", "A100", "A40", "A4000", "L4", "L40")}) == 7
+
+
+def test_an_unlisted_name_goes_to_the_fold_with_the_fewest():
+    assert deal("xayzbc", ["ab", "cd", "e"]) == [{"a", "b"}, {"c", "y"}, {"x", "z"}]
+
+
+def test_an_unlisted_chip_keeps_its_fold_when_kernels_are_added():
+    steps = [row(f"net{n}", "net", gpu) for n in range(2) for gpu in ("RTX-3090", "RTX-4090", "T4", "MI325X")]
+    kernels = [row("op:bmm", "op", gpu) for gpu in ("P4", "K80", "A30")]
+    for rows in (steps, steps + kernels):
+        tested = {run.name: {rows[index].device.name for index in run.test} for run in split_runs("gpu", rows)}
+        assert tested == {"fold0": {"T4"}, "fold1": {"MI325X"}}
+
+
+def test_a_test_source_reaches_training_only_by_its_kernels_and_is_asked_under_another_name():
+    rows = [
+        *ROWS,
+        *(row(f"net{n}", "net", gpu, "lambda") for n in range(9) for gpu in GPUS),
+        row("net", "net", "T4", "x"),
+    ]
+    rows.append(row("net", "net", "i9-10940X", "builtin"))
+    runs = split_runs("source", rows)
+    assert [{rows[index].source for index in run.test} for run in runs] == [{"lambda"}, {"x"}, {"neusight"}]
+    for run in runs:
+        assert all(rows[index].is_operator for index in seen(run) if rows[index].source == rows[run.test[0]].source)
+        assert sum(rows[index].is_operator for index in run.train) == 2 * len(GPUS)
+        shown = as_shown(rows, run)
+        for key in ("source", "system"):
+            known = {getattr(shown[index], key) for index in run.train}
+            assert not known & {getattr(shown[index], key) for index in (*run.test, *run.validation)}
+
+
+def test_the_quick_form_thins_only_timm_and_drops_the_cpus():
+    rows = [*ROWS, row("net", "net", "i9-10940X", "builtin")]
+    kept = [rows[index] for index in quick_form(rows)]
+    assert [each for each in kept if each.source != "timm"] == [each for each in ROWS if each.source != "timm"]
+    assert sum(each.source == "timm" for each in kept) == pytest.approx(0.3 * 801, rel=0.15)
 
 
 def test_gpu_probed_adds_the_kernel_tables_that_kernel_tests():
@@ -106,8 +157,9 @@ def test_gpu_probed_adds_the_kernel_tables_that_kernel_tests():
 @pytest.mark.parametrize("split", [*SPLITS, "packaged"])
 def test_unseen_gpus_lose_their_achieved_rates_and_nothing_else(split):
     for run in split_runs(split, ROWS):
-        unseen = LEFT_OUT[run.name] | {"L40S"} if split in ("gpu", "kernel", "neusight") else set()
-        shown = without_achieved_rates(ROWS, run)
+        validated = values(run.validation, lambda row: row.device.name)
+        unseen = LEFT_OUT[run.name] | validated if split in ("gpu", "kernel", "neusight") else set()
+        shown = as_shown(ROWS, run)
         for index in (*seen(run), *run.test):
             before, after = (asdict(rows[index].device) for rows in (ROWS, shown))
             blank = {key: type(value)() for key, value in before.items() if key.startswith("achieved_")}
@@ -191,9 +243,15 @@ def test_a_few_rows_on_one_device():
 
 
 def test_subsets():
-    rtx5090, fold1 = split_runs("gpu", ROWS)[0], split_runs("family", ROWS)[1]
-    assert subsets("gpu", rtx5090, ROWS[0], roofline_ms=9.9) == ["all-rows", "timm", "timm-gpu-infer", "rtx5090"]
-    assert subsets("gpu", rtx5090, ROWS[0], roofline_ms=10)[-1] == "rtx5090-device-bound"
+    fold0, fold1 = split_runs("gpu", ROWS)[0], split_runs("family", ROWS)[1]
+    assert subsets("gpu", fold0, ROWS[0], roofline_ms=9.9) == ["all-rows", "timm", "timm-gpu-infer", "rtx5090"]
+    assert subsets("gpu", fold0, ROWS[0], roofline_ms=10)[-2] == "rtx5090-device-bound"
+    assert subsets("source", fold0, row("net", "net", "T4", "paik"), roofline_ms=10) == [
+        "all-rows",
+        "paik",
+        "all-rows-device-bound",
+        "paik-device-bound",
+    ]
     assert subsets("family", fold1, row("net", "net", "i9-10940X")) == [
         "all-rows",
         "timm",
@@ -206,5 +264,5 @@ def test_subsets():
         "all-rows-speedup",
         "sia-speedup",
     ]
-    means = averaged_subsets("gpu", ["timm", "sia", "timm"])
+    means = averaged_subsets("gpu", ["timm", "sia", "timm"], [])
     assert (means["all"], means["groups"]) == (["sia", "timm"], ["rtx5090", "hopper", "a6000", "t4"])

@@ -36,10 +36,24 @@ def test_no_test_model_family_or_graph_reaches_training(seen, split, key, salt):
 
 def test_no_test_gpu_reaches_training(seen):
     (outcome,) = run(["gpu"], ["gnn", "roofline"])
-    assert list(outcome.cases["device"].unique()) == ["RTX-A6000", "T4"]
-    for gpu, network, table in zip(["RTX-A6000", "T4"], seen.networks, seen.tables, strict=True):
-        assert {row.device.name for row in network.rows} == {row.gpu for row in table}
-        assert gpu not in {row.gpu for row in table}
+    tested = outcome.cases.groupby("run")["device"].agg(set).tolist()
+    assert tested == [{"T4", "RTX-A6000", "V100S-PCIe-32GB"}, {"A100-SXM4-40GB"}]
+    for gpus, network, table in zip(tested, seen.networks, seen.tables, strict=True):
+        assert {row.device.name for row in network.rows} == {row.gpu for row in table} == set(GPUS) - gpus
+
+
+def test_a_test_source_gets_no_terms_from_its_kernels(seen):
+    steps = toy_corpus().where(lambda row: row.workload.gpus == 1)
+    kernels = build_corpus([toy_kernel("T4", size) for size in (64, 4096)])
+
+    def predicted(source):
+        rows = [replace(row, source=source if row.system == "T4" else "timm") for row in steps.rows]
+        (outcome,) = run(
+            ["source"], ["gnn", "trees", "flops"], Corpus(rows + kernels.rows, steps.graphs + kernels.graphs)
+        )
+        return [outcome.predicted(method)["value"] for method in outcome.methods]
+
+    np.testing.assert_array_equal(predicted(kernels.rows[0].source), predicted("another"))
 
 
 def with_kernels(gpus):
@@ -48,9 +62,9 @@ def with_kernels(gpus):
 
 
 def test_the_splits_by_gpu_fit_once_for_the_same_rows(seen):
-    corpus = with_kernels(["T4", "A100-SXM4-40GB"])
+    corpus = with_kernels(["T4", "RTX-3090"])
     *_, kernel = run(["gpu", "gpu-probed", "kernel"], ["gnn", "roofline", "trees"], corpus)
-    # The RTX A6000 has no kernel table, so probing it leaves the training rows as they were.
+    # The A100 has no kernel table, so probing it leaves the training rows as they were.
     assert len(seen.networks) == 3
     assert len(seen.tables) == 4
     assert list(kernel.cases["device"]) == ["T4", "T4"]
@@ -74,7 +88,9 @@ def test_only_gpu_probed_shows_a_method_the_rates_of_unseen_gpus(seen, monkeypat
     monkeypatch.setattr(tasks, "answer_rows", answer_rows)
     monkeypatch.setattr(fit, "answer_rows", answer_rows)
     monkeypatch.setattr(linear, "roofline", roofline)
-    run([split], ["gnn", "roofline"], with_kernels(GPUS[:1]))
+    corpus = with_kernels(GPUS[:1])
+    rows = [replace(row, device=replace(row.device, achieved_fp16_tflops=50.0)) for row in corpus.rows]
+    run([split], ["gnn", "roofline"], Corpus(rows, corpus.graphs))
     assert set(known) == {split == "gpu-probed"}
 
 
@@ -103,7 +119,7 @@ def test_cluster_and_scale_share_a_network_and_keep_their_test_rows_from_the_hea
 @pytest.mark.parametrize(("split", "methods"), [("model", 8), ("gpu", 7), ("scale", 5)])
 def test_no_answer_changes_with_a_test_rows_measured_time(seen, monkeypatch, tmp_path, split, methods):
     corpus = toy_corpus()
-    tested = corpus.runs(split)[0]
+    tested = corpus.runs(split)[-1]
     rows = [
         replace(row, latency_ms=7 * row.latency_ms) if i in tested.test else row for i, row in enumerate(corpus.rows)
     ]

@@ -10,7 +10,7 @@ from toy_measurements import toy_row
 from gpucast.dataset.load import load_measurements
 from gpucast.dataset.splits import split_runs
 from gpucast.leaderboard.methods import find_methods
-from gpucast.leaderboard.scores import SplitResult, list_cases, score, worst_groups
+from gpucast.leaderboard.scores import SplitResult, list_cases, mean_scores, score, worst_groups
 from gpucast.leaderboard.store import Answer
 from gpucast.leaderboard.tasks import Task, published_answer
 from gpucast.training.corpus import Corpus
@@ -33,7 +33,7 @@ def scores_of(*arguments, **keywords):
     return score(outcome_of(*arguments, **keywords)).set_index(["subset", "method"])
 
 
-ROWS = [row("a", 10), row("a", 20), row("a", 40, "A40"), row("b", 100), row("b", 1, "L4")]
+ROWS = [row("a", 10), row("a", 20), row("a", 40, "A40"), row("b", 100), row("b", 1, "RTX-3090")]
 
 
 def test_all_and_groups_are_plain_means():
@@ -43,8 +43,24 @@ def test_all_and_groups_are_plain_means():
             **{"a": 35 / 3, "b": 50, "all": (35 / 3 + 50) / 2, "all-rows": (35 + 50) / 4},
             **{"t4": 85 / 3, "a6000": 0, "groups": 85 / 6},
             **{"t4-device-bound": 30, "a6000-device-bound": 0, "groups-device-bound": 15},
+            **{"chip-t4-device-bound": 30, "chip-a6000-device-bound": 0, "chips-device-bound": 15},
         }
     )
+
+
+def test_a_chip_counts_once_and_so_does_each_of_its_sources():
+    scores = scores_of("gpu", ROWS, 10, gnn=[11, 26, 40, 50, 1], picky=[10, np.nan, 40, 100, 1])["mape"]
+    assert scores["t4-device-bound", "gnn"] == pytest.approx((10 + 30 + 50) / 3)
+    assert scores["chip-t4-device-bound", "gnn"] == pytest.approx((20 + 50) / 2)
+    assert scores["chips-device-bound", "gnn"] == pytest.approx((35 + 0) / 2)
+    assert np.isnan(scores["chips-device-bound", "picky"])
+    assert scores["chips-device-bound-picky-cases", "gnn"] == pytest.approx((30 + 0) / 2)
+
+
+def test_seeds_give_a_mean_and_a_spread():
+    outcomes = [outcome_of("gpu", ROWS, gnn=[10, 20, 40, step_ms, 1]) for step_ms in (110, 120, 130)]
+    scores = mean_scores(outcomes).set_index("subset")
+    assert scores.loc["b", ["rows", "seeds", "mape", "mape_spread"]].tolist() == pytest.approx([1, 3, 20, 10])
 
 
 def test_a_partial_method_is_scored_only_beside_the_others_on_its_own_cases():
@@ -84,7 +100,7 @@ def test_several_gpus_are_scored_by_throughput_and_speed_up():
 
 
 def test_the_worst_groups_come_first_and_small_ones_are_left_out():
-    rows = [row("a", 10, number=number) for number in (0, 0, 0, 1, 1, 1, 2)] + [row("a", 1, "L4")]
+    rows = [row("a", 10, number=number) for number in (0, 0, 0, 1, 1, 1, 2)] + [row("a", 1, "RTX-3090")]
     worst = worst_groups(outcome_of("gpu", rows, gnn=[11, 11, 11, 5, 5, 5, 99, 1.0]), "gnn").query("by == 'family'")
     assert list(worst["name"]) == ["kin1", "kin0"]
     assert list(worst["bias"]) == pytest.approx([-50, 10])

@@ -8,8 +8,10 @@ from typing import Annotated
 import typer
 
 from gpucast.cli.options import Json, split_values
-from gpucast.errors import GpucastError, check_choice
+from gpucast.errors import GpucastError, check_choice, check_count
 from gpucast.io.printable import printable
+
+_MOST_SEEDS = 20
 
 
 def command(
@@ -17,7 +19,7 @@ def command(
     split: Annotated[
         list[str] | None,
         typer.Option(
-            help="model, family, gpu, gpu-probed, kernel, neusight, cluster, scale, llm-model, llm-source, "
+            help="model, family, gpu, gpu-probed, kernel, source, neusight, cluster, scale, llm-model, llm-source, "
             "generation-model or generation-gpu. Default: all."
         ),
     ] = None,
@@ -25,6 +27,10 @@ def command(
         list[str] | None, typer.Option(help="gnn, a baseline such as trees, or your file.py:factory. Default: all.")
     ] = None,
     salt: Annotated[str, typer.Option(help="Any text, which deals the folds anew.")] = "",
+    seeds: Annotated[int, typer.Option(help="Train with this many seeds, and give their mean and spread.")] = 1,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="For experiments: keep 30% of timm's rows, and none on a CPU.")
+    ] = False,
     data: Annotated[
         list[str] | None, typer.Option(help="public, builtin, a source's name, or a file. Repeat for several.")
     ] = None,
@@ -44,15 +50,18 @@ def command(
     """
     from dataclasses import replace
 
-    from gpucast.dataset.splits import ALL_SPLITS, SPLITS
+    from gpucast.dataset.splits import ALL_SPLITS, SPLITS, quick_form
     from gpucast.gnn.config import read_config
     from gpucast.leaderboard.methods import OURS, find_methods
 
     splits = list(dict.fromkeys(name.lower() for name in split_values(split) or ALL_SPLITS))
     for name in splits:
         check_choice("split", name, ALL_SPLITS)
-    if checkpoint is not None and (not data or split or method or salt or config or overrides):
-        raise GpucastError("--checkpoint needs --data, and takes no --split, --method, --salt or training settings.")
+    check_count("--seeds", seeds, _MOST_SEEDS)
+    if checkpoint is not None and (not data or split or method or salt or seeds > 1 or quick or config or overrides):
+        raise GpucastError(
+            "--checkpoint needs --data, and takes no --split, --method, --salt, --seeds, --quick or training settings."
+        )
     methods = find_methods(split_values(method))
     settings, *grid = read_config(config, overrides or ()).values()
     if grid:
@@ -72,7 +81,7 @@ def command(
     from gpucast.report.leaderboard import headline_markdown, scores_text, write_report
     from gpucast.training.corpus import Corpus, load_corpus
 
-    changed = results.changed_settings(settings, salt, checkpoint)
+    changed = results.changed_settings(settings, salt, checkpoint, quick)
     folder = out or results.default_folder(changed, methods)
     if markdown:
         print(headline_markdown(folder))
@@ -92,12 +101,14 @@ def command(
     if predictor:
         outcomes = [score_checkpoint(predictor, rows.training, rows.generation)]
     else:
-        with progress_bars() as show:
-            outcomes = run_splits(corpus, splits, methods, settings, salt, show, rows)
+        corpus, outcomes = corpus.take(quick_form(corpus.rows)) if quick else corpus, []
+        for seed in range(settings.seed, settings.seed + seeds):
+            with progress_bars() as show:
+                outcomes += run_splits(corpus, splits, methods, replace(settings, seed=seed), salt, show, rows)
         if skipped := [name for name in splits if name not in {outcome.split for outcome in outcomes}]:
             print(f"The data has no rows for these splits: {', '.join(skipped)}", file=sys.stderr)
     with results.claimed(folder, changed):
         scores = results.store_outcomes(folder, outcomes)
-        write_report(folder, outcomes)
+        write_report(folder, results.first_seed(outcomes))
     print(json.dumps(results.records(scores), indent=2) if as_json else scores_text(scores))
     print(f"Wrote {folder / results.SCORES_FILE} and {folder / results.PAGE_FILE}", file=sys.stderr)
