@@ -24,7 +24,7 @@ def over_batches(forecaster: Forecaster, request: Request) -> list[Prediction]:
 
 def over_gpus(forecaster: Forecaster, request: Request) -> list[Prediction]:
     workload = request.workload
-    most = request.node.gpus if workload.division.axis in ("threads", "tensor") else _MOST_GPUS
+    most = request.node.linked_gpus if workload.division.axis in ("threads", "tensor") else _MOST_GPUS
     counts = {2**power for power in range(max(most, workload.gpus).bit_length())}
     return _varied(forecaster, request, "gpus", {*counts, workload.gpus})
 

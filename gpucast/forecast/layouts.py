@@ -120,7 +120,7 @@ class _Search:
         self.first_error: GpucastError | None = None
 
     def meshes(self) -> list[dict[str, Any]]:
-        gpus, most_tensor = self.base.workload.gpus, max(self.base.node.gpus, _MOST_TENSOR_GPUS)
+        gpus, most_tensor = self.base.workload.gpus, max(self.base.node.linked_gpus, _MOST_TENSOR_GPUS)
         graph = self.forecaster.graph(self.base)
         tensors = self.wanted.get("tensor_parallel", [size for size in tensor_degrees(graph) if size <= most_tensor])
         pipelines = self.wanted.get(

@@ -138,7 +138,7 @@ class _Search:
         tensor = [
             {"tensor_parallel": size, "sequence_parallel": self.trains}
             for size in degrees
-            if size <= min(self.request.node.gpus, _MOST_TENSOR_GPUS) and self.has_blocks
+            if size <= min(self.request.node.linked_gpus, _MOST_TENSOR_GPUS) and self.has_blocks
         ]
         if not self.trains and gpus > self.workload.gpus:  # where sharding would gather every weight for each batch
             yield from tensor[-1:]

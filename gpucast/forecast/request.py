@@ -114,7 +114,7 @@ def find_hardware(gpu: str | Path | Device, predictor: Predictor) -> Hardware:
     measured = {route.rpartition("/")[2] for route in predictor.calibration(device).communication_factors}
     networks = list(filter(is_network_name, measured))
     if len(networks) == 1:
-        node = NodeType(node.gpus, networks[0])
+        node = node._replace(network=networks[0], adapter_per_gpu=False)
     return Hardware(device, node)
 
 
@@ -161,6 +161,7 @@ def _placed(workload: Workload, node: NodeType) -> Workload:
     """What the step does not cross is left open, so that a sweep's GPUs share as many workloads as they can."""
     if workload.gpus == 1:
         return workload
+    node = node.for_job(workload.gpus)
     link = node.link if workload.link is None else workload.link
     network = node.network if workload.network is None and workload.gpus > node.gpus else workload.network
     if (node.gpus, link, network) == (workload.gpus_per_node, workload.link, workload.network):

@@ -24,7 +24,7 @@ _NO_PEER_TO_PEER = "-no-p2p"
 _INFINITY_FABRIC = "infinity-fabric"
 _OTHER_NAMES = {_INFINITY_FABRIC: "nvlink", "xgmi": "nvlink", "ib": "infiniband"}
 _LAYOUTS = ("nvlink", "nvlink-bridge", "pcie", "pcie-no-p2p", "pcie-switch", "pcie-mixed")
-_NETWORK_NAME = re.compile(r"(ethernet|infiniband|roce|efa|tcpx)-(\d{1,6}(?:\.\d{1,3})?)g")
+_NETWORK_NAME = re.compile(r"(ethernet|infiniband|roce|efa|tcpx)-(\d{1,6}(?:\.\d{1,3})?)g(-no-gpudirect)?")
 # Nothing public measures a composable chassis, so these three are assumptions; docs/scaling.md lists them.
 _SWITCH_LATENCY_US = 0.25
 _HOST_ADAPTER_LATENCY_US = 0.75
@@ -43,7 +43,7 @@ class Link:
     kind: Kind  # "ethernet" means TCP, and "infiniband" any RDMA network
     gigabytes_per_s: float  # one direction; per GPU inside a node, per node on a network
     extra_latency_us: float = 0.0  # per hop, on top of what is usual for the kind
-    peer_to_peer: bool = True  # False if PCIe transfers are staged in host memory
+    peer_to_peer: bool = True  # False if transfers over PCIe, or over an RDMA network, are staged in host memory
     island_gpus: int | None = None  # the link joins only so many GPUs, and `between_islands` joins such groups
     between_islands: "Link | None" = None
     pair_gigabytes_per_s: float | None = None  # between two GPUs of a mesh, where each has only its share of the links
@@ -61,7 +61,7 @@ class Link:
 
 @dataclass(frozen=True, kw_only=True)
 class _LinkSpec:
-    """The keys of a spec file. A network has neither of the last two."""
+    """The keys of a spec file. A network has no islands."""
 
     name: str = ""
     kind: str = ""
@@ -108,7 +108,7 @@ def _named_network(typed: str) -> Link:
             "roce-100g, efa-400g or infiniband-3200g, or a spec file."
         )
     kind: Kind = "ethernet" if match[1] == "ethernet" else "infiniband"
-    return Link(name=name, kind=kind, gigabytes_per_s=float(match[2]) / 8)
+    return Link(name=name, kind=kind, gigabytes_per_s=float(match[2]) / 8, peer_to_peer=not match[3])
 
 
 def is_network_name(name: str) -> bool:
@@ -133,7 +133,7 @@ def _generations() -> dict[str, Link]:
 def _spelling(name: str | Path) -> str:
     words = re.sub(r"[\s_]+", "-", str(name).strip().lower())
     words = re.sub(rf"^({'|'.join(_OTHER_NAMES)})\b", lambda match: _OTHER_NAMES[match[0]], words)
-    words = re.sub(r"(?<=\d)-?g(bps|b/s|bit)$", "g", words)
+    words = re.sub(r"(?<=\d)-?g(bps|b/s|bit)\b", "g", words)
     return re.sub(r"^(nvlink|pcie)-?(?:gen)?-?(\d)(?:\.0)?", r"\1\2", words)
 
 
@@ -210,7 +210,7 @@ def _read_spec(path: Path, kinds: tuple[Kind, ...], device: Device | None) -> Li
     settings = read_settings(path)
     check_version(settings.pop("version", None), LINK_SPEC_VERSION, path)
     if device is None:
-        check_keys(settings, [item.name for item in fields(_LinkSpec)][:-2], path)
+        check_keys(settings, [item.name for item in fields(_LinkSpec)][:-1], path)
     usual: dict[str, Any] = {"peer_to_peer": device is None or _pcie(device).peer_to_peer}
     spec = _LinkSpec(**usual | validated(_LinkSpec, settings, path))
     kind = next((kind for kind in kinds if kind == _spelling(spec.kind)), None)
@@ -223,7 +223,7 @@ def _read_spec(path: Path, kinds: tuple[Kind, ...], device: Device | None) -> Li
         kind=kind,
         gigabytes_per_s=spec.gigabytes_per_s or spec.gigabits_per_s / 8,
         extra_latency_us=spec.extra_latency_us,
-        peer_to_peer=spec.peer_to_peer or kind != "pcie",
+        peer_to_peer=spec.peer_to_peer or kind == "nvlink",
         island_gpus=spec.island_gpus,
         between_islands=_pcie(device) if device and spec.island_gpus else None,
     )

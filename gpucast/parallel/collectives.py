@@ -31,7 +31,7 @@ class Ring(NamedTuple):
     link_gigabytes_per_s: float
     link_latency_us: float
     pcie: bool
-    staged: bool
+    staged: bool  # in host memory: PCIe without peer-to-peer, or a network without GPUDirect
     network_gigabytes_per_s: float
     network_latency_us: float
     tcp: bool
@@ -49,7 +49,7 @@ class Ring(NamedTuple):
             link_gigabytes_per_s=link.gigabytes_per_s,
             link_latency_us=link.extra_latency_us,
             pcie=local > 1 and link.kind == "pcie",
-            staged=local > 1 and not link.peer_to_peer and link.kind == "pcie",
+            staged=(local > 1 and not link.peer_to_peer) or (nodes > 1 and not network.peer_to_peer),
             network_gigabytes_per_s=min(network.gigabytes_per_s, slots),
             network_latency_us=network.extra_latency_us,
             tcp=nodes > 1 and network.kind == "ethernet",
@@ -138,9 +138,9 @@ def ring_cost(c: ArrayColumns, ring: ArrayColumns, xp: Any) -> RingCost:
     factor = c["link_factor"] + c["few_gpus_factor"] / local + pcie * c["pcie_factor"]
     link = factor / ring["link_gigabytes_per_s"] + c["link_s_per_gb"]
     link = link + pcie * (c["pcie_s_per_gb"] + crowding * c["crowded_pcie_s_per_gb"])
-    link = link + staged * (c["staged_s_per_gb"] + crowding * c["crowded_staged_s_per_gb"])
+    link = link + staged * (c["staged_s_per_gb"] + pcie * crowding * c["crowded_staged_s_per_gb"])
     network = (1 + c["network_loss"]) / ring["network_gigabytes_per_s"] + c["network_s_per_gb"]
-    limits = xp.stack([link * (local > 1), network * (ring["nodes"] > 1), tcp * c["tcp_s_per_gb"]])
+    limits = xp.stack([link * (local + staged > 1), network * (ring["nodes"] > 1), tcp * c["tcp_s_per_gb"]])
     s_per_gb = (limits**4).sum(0) ** 0.25  # a maximum that passes gradients to all three
 
     hop_us = c["hop_us"] + pcie * c["pcie_hop_us"] + staged * c["staged_hop_us"] + ring["link_latency_us"]

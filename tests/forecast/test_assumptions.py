@@ -26,8 +26,8 @@ def test_the_usual_node_is_assumed_and_named(cli):
 
 
 def test_a_sweep_gives_each_gpu_its_own_node():
-    table = gpucast.sweep(**TRAINING, gpu=["H100", "p5.48xlarge", "GB200", "MI300X"], gpus=16)
-    assert list(table["network"]) == ["infiniband-3200g", "efa-3200g", "infiniband-1600g", "roce-3200g"]
+    table = gpucast.sweep(**TRAINING, gpu=["H100", "p5.48xlarge", "GH200", "MI300X"], gpus=16)
+    assert list(table["network"]) == ["infiniband-3200g", "efa-3200g", "infiniband-800g", "roce-3200g"]
     assert list(table["gpus_per_node"]) == [8, 8, 4, 8]
     assert list(table["link"]) == ["nvlink"] * 3 + ["infinity-fabric"]
 

@@ -1,5 +1,6 @@
 import pytest
 
+import gpucast
 from gpucast import GpucastError
 from gpucast.hardware.catalogue import find_device, list_devices
 from gpucast.hardware.links import find_link, find_network, shown_name
@@ -73,3 +74,38 @@ def test_amds_link_is_shown_by_its_own_name_and_taken_by_it():
 def test_the_command_lists_the_instance_types(cli):
     rows = {line.split()[0]: line.split()[1:5] for line in cli("hardware", "--instances")[1].splitlines()}
     assert rows["p5.48xlarge"] == ["H100-SXM", "8", "nvlink", "efa-3200g"]
+
+
+def test_aws_instances_lack_what_aws_says_they_lack():
+    for name, (_, node, _) in list_instances().items():
+        family = name.partition(".")[0]
+        if node.gpus > 1:
+            assert find_link(node.link, find_device(name)).peer_to_peer == (family not in ("g5", "g6"))
+        if node.gpus > 1 and node.network.startswith("efa"):
+            assert find_network(node.network).peer_to_peer == (family not in ("g4dn", "g5", "g6", "g6e", "p3dn"))
+
+
+@pytest.mark.parametrize(("instance", "gpus"), [("g6e.48xlarge", 16), ("g6e.16xlarge", 2), ("p3dn.24xlarge", 16)])
+def test_a_network_without_gpudirect_is_slower(instance, gpus):
+    staged = gpucast.predict("resnet18", gpu=instance, gpus=gpus, mode="train")
+    direct = staged.network.removesuffix("-no-gpudirect")
+    direct = gpucast.predict("resnet18", gpu=instance, gpus=gpus, mode="train", network=direct)
+    assert staged.exposed_communication_ms > direct.exposed_communication_ms
+
+
+@pytest.mark.parametrize("gpu", ["GB200", "a4x-highgpu-4g", "p6e-gb200.36xlarge", "Standard_ND128isr_NDR_GB200_v6"])
+@pytest.mark.parametrize(
+    ("gpus", "given", "per_node"),
+    [(16, None, 72), (144, None, 72), (256, None, 64), (292, None, 72), (256, 72, 72), (16, 4, 4)],
+)
+def test_nvlink_joins_a_whole_rack(gpu, gpus, given, per_node):
+    step = gpucast.predict("resnet18", gpu=gpu, gpus=gpus, mode="train", gpus_per_node=given)
+    assert step.gpus_per_node == per_node
+    assert step.network is None if gpus <= per_node else step.network.endswith(f"-{400 * per_node}g")
+
+
+def test_a_rack_is_rented_by_the_instance():
+    name = "Standard_ND128isr_GB300_v6"
+    step = gpucast.predict("resnet18", gpu=name, gpus=16, mode="train", prices={name: 10})
+    assert step.price_per_hour == 40
+    assert not any("whole instance" in warning for warning in step.warnings)

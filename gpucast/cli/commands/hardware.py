@@ -35,7 +35,7 @@ def command(
     if instances:
         rows = _instance_rows()
         cells = [list(rows[0]), *([str(value) for value in row.values()] for row in rows)]
-        print(json.dumps(rows, indent=2) if as_json else aligned(cells, right=["gpus"]))
+        print(json.dumps(rows, indent=2) if as_json else aligned(cells, right=["gpus", "linked_gpus"]))
     elif gpu is not None:
         device = find_device(gpu)
         print(json.dumps(asdict(device), indent=2) if as_json else spec_text(device).rstrip())
@@ -50,9 +50,8 @@ def _instance_rows() -> list[dict[str, Any]]:
     for name, (gpu, node, source) in list_instances().items():
         device = find_device(gpu)
         link = shown_name(find_link(node.link, device), device)
-        rows.append(
-            {"name": name, "gpu": gpu, "gpus": node.gpus, "link": link, "network": node.network, "source": source}
-        )
+        row = {"name": name, "gpu": gpu, "gpus": node.gpus, "link": link, "network": node.network}
+        rows.append(row | {"linked_gpus": node.linked_gpus, "source": source})
     return rows
 
 
