@@ -40,3 +40,9 @@ def cli(capsys):
         return code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(autouse=True)
+def wait_for_samplers(monkeypatch):
+    """A recorder gives up on a sampler that is slow to stop, and warns. On a busy machine any sampler can be."""
+    monkeypatch.setattr("gpucast.recorder.sampler._STOP_TIMEOUT_S", None)

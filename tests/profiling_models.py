@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -28,7 +29,8 @@ class ByBatch(Net):
         if len(x) == 4:
             os.kill(os.getpid(), signal.SIGKILL)
         if len(x) == 5:
-            time.sleep(600)
+            Path(os.environ["TEST_HANGING"]).touch()
+            threading.Event().wait()
         return super().forward(x)
 
 

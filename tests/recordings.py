@@ -1,10 +1,13 @@
 """Recordings for tests: written by real jobs, or made up with a known truth."""
 
 import json
+import os
 import subprocess
 import sys
 import textwrap
 from html.parser import HTMLParser
+
+from waiting import HANG_S
 
 from gpucast.recorder.analysis import phase_rows, phase_tree
 from gpucast.recorder.reader import read_run
@@ -13,11 +16,23 @@ PRELUDE = """
 import os, subprocess, sys, threading, time
 import gpucast
 from gpucast import phase, record
+from gpucast.recorder import sampler
+
+sampler._STOP_TIMEOUT_S = None
 
 def burn(seconds):
     end = time.thread_time() + seconds
     while time.thread_time() < end:
         sum(range(5000))
+
+def wait_for_a_sample():
+    def samples():
+        with open("run.jsonl") as file:
+            return file.read().count('{"sample"')
+
+    enough = samples() + 2  # the first may have been read before this call
+    while samples() < enough:
+        time.sleep(0.02)
 """
 
 
@@ -41,9 +56,16 @@ def write_job(folder, code):
 
 
 def run_job(folder, code, **options):
-    done = subprocess.run(write_job(folder, code), cwd=folder, capture_output=True, text=True, timeout=60, **options)
+    done = subprocess.run(
+        write_job(folder, code), cwd=folder, capture_output=True, text=True, timeout=HANG_S, **options
+    )
     assert done.returncode == 0, done.stderr
     return done
+
+
+def cpu_spent_s():
+    """The CPU time of this process and of the children that it has waited for, rounded down to the clock's ticks."""
+    return sum(os.times()[:4])
 
 
 def rows_of(*paths, rank=None, run=None):

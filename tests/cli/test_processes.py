@@ -8,6 +8,7 @@ import sys
 import time
 
 from builtin_rows import QUICK, write_builtin_rows
+from waiting import HANG_S
 
 PREDICT = ("predict", "resnet18", "--gpu", "t4", "--json")
 
@@ -46,7 +47,7 @@ def test_ctrl_c_in_training_leaves_no_traceback_and_no_checkpoint(tmp_path):
         assert process.poll() is None, process.stderr.read()
         time.sleep(0.05)
     os.killpg(process.pid, signal.SIGINT)
-    _, error = process.communicate(timeout=60)
+    _, error = process.communicate(timeout=HANG_S)
     assert process.returncode == 130
     assert "Traceback" not in error
     assert not (out / "checkpoint.json").exists()

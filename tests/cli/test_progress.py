@@ -1,5 +1,7 @@
 import threading
 
+from waiting import HANG_S
+
 from gpucast.cli import progress
 
 
@@ -15,4 +17,4 @@ def test_long_work_writes_lines_to_a_pipe_and_short_work_none(capsys, monkeypatc
     )
     with progress.progress_bars() as show:
         show("Graphs", 1200, 4000)
-        assert written.wait(60)
+        assert written.wait(HANG_S)

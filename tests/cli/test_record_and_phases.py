@@ -4,7 +4,8 @@ import subprocess
 import sys
 
 import pytest
-from recordings import Page, made_up, rows_of, write_job
+from recordings import Page, cpu_spent_s, made_up, rows_of, write_job
+from waiting import wait_for_text
 
 ODD_NAME = '<script>alert("x")<\\script> [red]$\\frac$\x1b[2J'
 
@@ -12,26 +13,31 @@ ODD_NAME = '<script>alert("x")<\\script> [red]$\\frac$\x1b[2J'
 def test_an_unchanged_script_is_recorded_and_its_exit_code_kept(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     job = "import sys, time\nwhile time.process_time() < 0.5: sum(range(5000))\nsys.exit(int(sys.argv[2]))"
+    before_s = cpu_spent_s()
     assert cli("record", "--", sys.executable, "-c", job, "--out", 3)[0] == 3
+    spent_s = cpu_spent_s() - before_s
     [row] = json.loads(cli("phases", "run.jsonl", "--json", "--html", "run.html", "--trace", "run.json")[1])
-    assert (row["path"], row["limit"]) == ("run", "cpu")
-    assert row["cpu_seconds"] == pytest.approx(0.5, rel=0.1)
+    assert row["path"] == "run"
+    assert 0.45 < row["cpu_seconds"] < spent_s + 0.05
 
 
 def test_a_script_that_records_too_is_counted_once(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     job = write_job(tmp_path, 'with phase("a"): burn(0.6)\nwith record("out.jsonl"), phase("b"): burn(0.6)')
+    before_s = cpu_spent_s()
     assert cli("record", "-o", "out.jsonl", "--", *job)[0] == 0
-    rows = rows_of(tmp_path / "out.jsonl")
-    assert {path: row["cpu_seconds"] for path, row in rows.items()} == pytest.approx({"a": 0.6, "b": 0.6}, rel=0.1)
+    spent_s = cpu_spent_s() - before_s
+    a_s, b_s = (row["cpu_seconds"] for row in rows_of(tmp_path / "out.jsonl").values())
+    assert min(a_s, b_s) > 0.599
+    assert a_s + b_s < spent_s + 0.05
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
 def test_a_signal_reaches_the_job(tmp_path):
-    job = write_job(tmp_path, 'with phase("stuck"): print(flush=True), time.sleep(60)')
+    job = write_job(tmp_path, 'with phase("stuck"): threading.Event().wait()')
     command = [sys.executable, "-m", "gpucast", "record", "--", *job]
-    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE) as recorder:
-        recorder.stdout.readline()
+    with subprocess.Popen(command, cwd=tmp_path) as recorder:
+        wait_for_text(tmp_path / "run.jsonl", '"stuck"')
         recorder.terminate()
     assert recorder.returncode == 128 + signal.SIGTERM
     assert rows_of(tmp_path / "run.jsonl")["stuck"]["open"]

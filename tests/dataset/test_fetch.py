@@ -99,8 +99,9 @@ def test_a_rate_limit_is_waited_out(server, monkeypatch, status, asked, waits_s)
 
 
 @pytest.mark.parametrize("as_date", [False, True])
-def test_a_long_rate_limit_says_how_long_to_wait(server, as_date):
-    server.faults, server.retry_after = [429], formatdate(time.time() + 1790, usegmt=True) if as_date else "1790"
+def test_a_long_rate_limit_says_how_long_to_wait(server, monkeypatch, as_date):
+    monkeypatch.setattr("urllib3.util.retry.time", SimpleNamespace(time=lambda: 10**9))
+    server.faults, server.retry_after = [429], formatdate(10**9 + 1790, usegmt=True) if as_date else "1790"
     with pytest.raises(GpucastError, match=r"429 Too Many Requests\. Wait 30 min"):
         fetch()
     assert len(server.requests) == 1

@@ -1,5 +1,5 @@
 import json
-import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -18,12 +18,12 @@ def read_rows():
 
 
 @pytest.fixture
-def wait_for_text():
-    def wait(path):
-        deadline = time.monotonic() + 300
-        while not (path.exists() and path.read_text()):
-            assert time.monotonic() < deadline, f"nothing was written to {path}"
-            time.sleep(0.05)
-        return path.read_text()
+def jump_at(monkeypatch):
+    """Stop the crawler's clock, and move it on by so many seconds once a file exists."""
 
-    return wait
+    def install(path, seconds):
+        clock = SimpleNamespace(monotonic=lambda: seconds * path.exists())
+        for module in ("plan", "worker"):
+            monkeypatch.setattr(f"gpucast.profiling.{module}.time", clock)
+
+    return install

@@ -10,6 +10,7 @@ import tempfile
 
 import profiling_models
 import pytest
+from waiting import HANG_S, wait_for_text
 
 
 @pytest.fixture
@@ -41,9 +42,7 @@ def cluster(monkeypatch):
             nodes.shutdown()
 
 
-def test_a_crawl_holds_both_nodes_and_survives_losing_a_worker_and_a_node(
-    cluster, tmp_path, spec, read_rows, wait_for_text
-):
+def test_a_crawl_holds_both_nodes_and_survives_losing_a_worker_and_a_node(cluster, tmp_path, spec, read_rows):
     plan, out = tmp_path / "plan.json", tmp_path / "runs.jsonl"
     settings = {"models": f"{profiling_models.__file__}:held", "config": {"folder": str(tmp_path)}, "max_seconds": 0.01}
     plan.write_text(json.dumps(settings | {"batch": [1, 2, 3, 4], "gpu": str(spec)}))
@@ -61,7 +60,7 @@ def test_a_crawl_holds_both_nodes_and_survives_losing_a_worker_and_a_node(
             with contextlib.suppress(ProcessLookupError):
                 os.kill(int(second_actor), signal.SIGKILL)
             (tmp_path / "hold").unlink()
-            assert crawl.wait(timeout=300) == 0
+            assert crawl.wait(timeout=HANG_S) == 0
         finally:
             crawl.kill()
     assert sorted((row["batch"], row["status"]) for row in read_rows(out)) == [(batch, "ok") for batch in (1, 2, 3, 4)]

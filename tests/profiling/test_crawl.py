@@ -6,13 +6,13 @@ import socket
 import subprocess
 import sys
 import tempfile
-import time
 from contextlib import closing
 from pathlib import Path
 
 import profiling_models
 import psutil
 import pytest
+from waiting import HANG_S, wait_for_text
 
 from gpucast.dataset.load import load_measurements
 from gpucast.errors import GpucastError
@@ -26,7 +26,9 @@ from gpucast.workload import Workload
 MODELS = profiling_models.__file__
 
 
-def test_each_failure_becomes_a_row_and_the_crawl_goes_on(cli, tmp_path, spec, read_rows):
+def test_each_failure_becomes_a_row_and_the_crawl_goes_on(cli, tmp_path, spec, read_rows, monkeypatch, jump_at):
+    monkeypatch.setenv("TEST_HANGING", str(tmp_path / "hanging"))
+    jump_at(tmp_path / "hanging", 3)
     out = tmp_path / "runs.jsonl"
     flags = ("--gpu", spec, "--out", out, "--max-seconds", 0.01, "--timeout", 2, "--json")
     code, printed, progress = cli("crawl", f"{MODELS}:by_batch", "--batch", "3,2,4,1,5", *flags)
@@ -42,7 +44,7 @@ def test_each_failure_becomes_a_row_and_the_crawl_goes_on(cli, tmp_path, spec, r
     assert not {socket.gethostname(), getpass.getuser()} & set(map(str, rows[3].values()))
 
 
-def test_the_same_command_resumes_after_a_kill(cli, tmp_path, spec, read_rows, wait_for_text):
+def test_the_same_command_resumes_after_a_kill(cli, tmp_path, spec, read_rows):
     plan, out = tmp_path / "plan.json", tmp_path / "runs.jsonl"
     model = {"models": f"{MODELS}:held", "config": {"folder": str(tmp_path), "free_builds": 2}}
     plan.write_text(json.dumps(model | {"batch": [1, 2, 3, 4], "gpu": str(spec), "max_seconds": 0.01}))
@@ -56,7 +58,7 @@ def test_the_same_command_resumes_after_a_kill(cli, tmp_path, spec, read_rows, w
             assert "Another crawl is writing" in error
         finally:
             first.kill()
-    worker.wait(timeout=60)
+    worker.wait(timeout=HANG_S)
     kept = out.read_text()
     out.write_text(kept + kept[:100])
     (tmp_path / "hold").unlink()
@@ -82,7 +84,7 @@ def test_two_ranks_train_together_and_time_their_all_reduce(cli, tmp_path, spec,
 
 def test_fsdp_takes_channels_last_and_a_gradient_scaler_in_case_after_case(cli, tmp_path, spec, read_rows):
     out = tmp_path / "runs.jsonl"
-    flags = ("--gpu", spec, "--out", out, "--max-seconds", 0.01, "--timeout", 60, "--batch", "2,3", "--mode", "train")
+    flags = ("--gpu", spec, "--out", out, "--max-seconds", 0.01, "--batch", "2,3", "--mode", "train")
     sharded = ("--gpus", 2, "--strategy", "fsdp", "--channels-last", "--precision", "amp-fp16")
     assert cli("crawl", f"{MODELS}:convolutions", *flags, *sharded)[0] == 0
     rows = read_rows(out)
@@ -90,13 +92,9 @@ def test_fsdp_takes_channels_last_and_a_gradient_scaler_in_case_after_case(cli, 
     assert rows[0]["all_reduce_bytes"] == 4 * (4 * 3 * 9 + 4 + 4 * 4 * 9 + 4)
 
 
-def test_total_seconds_stops_a_case_that_hangs_and_leaves_it_to_the_next_crawl(
-    cli, tmp_path, spec, read_rows, monkeypatch
-):
+def test_total_seconds_stops_a_case_that_hangs_and_leaves_it_to_the_next_crawl(cli, tmp_path, spec, read_rows, jump_at):
     out = tmp_path / "runs\x1b[2J.jsonl"
-    clock = time.monotonic
-    # Time jumps once the second case has begun to hang.
-    monkeypatch.setattr(time, "monotonic", lambda: clock() + 400 * (tmp_path / "holding-here").exists())
+    jump_at(tmp_path / "holding-here", 401)  # once the second case has begun to hang
     plan = tmp_path / "plan.json"
     model = {"models": f"{MODELS}:held", "config": {"folder": str(tmp_path), "free_builds": 1}, "total_seconds": 400}
     plan.write_text(json.dumps(model | {"batch": [1, 2, 3], "gpu": str(spec), "max_seconds": 0.01}))

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from waiting import HANG_S
 
 from gpucast.dataset.load import load_generation
 from gpucast.generation import Generation
@@ -13,7 +14,7 @@ from gpucast.graph.build import build_graph
 from gpucast.graph.memory import Lifetimes
 from gpucast.graph.recipe import Recipe
 from gpucast.profiling.backends import configure_kernels
-from gpucast.profiling.case import Case, Limits
+from gpucast.profiling.case import Case
 from gpucast.profiling.crawl import Crawl
 from gpucast.profiling.generating import GenerationStep
 from gpucast.profiling.inventory import take_inventory
@@ -53,8 +54,8 @@ def on_two_ranks():
 
         def call(function, case, *arguments):
             target = Target(kind="cpu", threads=1)
-            workers.call("gpucast.profiling.measure:prepare", case, target, workers.rendezvous, timeout_s=300)
-            return workers.call(function, case, *arguments, timeout_s=Limits().timeout)
+            workers.call("gpucast.profiling.measure:prepare", case, target, workers.rendezvous, timeout_s=HANG_S)
+            return workers.call(function, case, *arguments, timeout_s=HANG_S)
 
         yield call
 

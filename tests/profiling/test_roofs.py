@@ -6,6 +6,7 @@ import profiling_models
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
+from waiting import HANG_S
 
 from gpucast.hardware.catalogue import find_device
 from gpucast.profiling import probes, processor, roofs
@@ -60,7 +61,7 @@ def test_each_thread_is_bound_to_a_core_of_its_own():
         " {tuple(os.sched_getaffinity(int(thread))) for thread in os.listdir('/proc/self/task')}][-1]"
     )
     with closing(Workers(environment=roofs.pinned_to(cores))) as workers:
-        assert workers.call("builtins:eval", code, {}, timeout_s=300) >= {(core,) for core in cores}
+        assert workers.call("builtins:eval", code, {}, timeout_s=HANG_S) >= {(core,) for core in cores}
 
 
 def test_a_gpu_of_the_catalogue_is_found_by_its_driver_name():

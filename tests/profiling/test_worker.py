@@ -7,18 +7,19 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+from waiting import HANG_S
 
 from gpucast.profiling.worker import WorkerFailure, Workers
 
 
 def test_one_process_serves_many_calls_whatever_they_print_or_raise():
     with closing(Workers()) as workers:
-        first = workers.call("os:getpid", timeout_s=60)
-        assert workers.call("os:write", 1, b"chatter\n", timeout_s=60) == 8
+        first = workers.call("os:getpid", timeout_s=HANG_S)
+        assert workers.call("os:write", 1, b"chatter\n", timeout_s=HANG_S) == 8
         with pytest.raises(WorkerFailure, match="ValueError: invalid literal") as caught:
-            workers.call("builtins:int", "x", timeout_s=60)
+            workers.call("builtins:int", "x", timeout_s=HANG_S)
         assert caught.value.status == "error"
-        assert workers.call("os:getpid", timeout_s=60) == first != os.getpid()
+        assert workers.call("os:getpid", timeout_s=HANG_S) == first != os.getpid()
     assert not psutil.pid_exists(first)
 
 
@@ -29,14 +30,14 @@ def test_one_process_serves_many_calls_whatever_they_print_or_raise():
         (("sys:exit", "last words"), "crash", "last words"),
         (("signal:raise_signal", signal.SIGKILL), "crash", "signal 9"),
         (("builtins:bytearray", 2**60), "oom", "MemoryError"),
-        (("time:sleep", 600), "timeout", "within 0.2 s"),
+        (("time:sleep", 2 * HANG_S), "timeout", "within 0.2 s"),
     ],
 )
 def test_a_failure_is_named_and_ends_the_process(call, status, words):
     with closing(Workers()) as workers:
-        pid = workers.call("os:getpid", timeout_s=60)
+        pid = workers.call("os:getpid", timeout_s=HANG_S)
         with pytest.raises(WorkerFailure, match=words) as caught:
-            workers.call(*call, timeout_s=0.2 if status == "timeout" else 60)
+            workers.call(*call, timeout_s=0.2 if status == "timeout" else HANG_S)
         assert caught.value.status == status
         assert not workers.alive
         assert not psutil.pid_exists(pid)
@@ -62,7 +63,7 @@ def test_a_failure_is_named_and_ends_the_process(call, status, words):
 )
 def test_each_library_has_its_own_words_for_a_full_memory(message, status):
     with closing(Workers()) as workers, pytest.raises(WorkerFailure) as caught:
-        workers.call("builtins:exec", f"raise RuntimeError({message!r})", {}, timeout_s=60)
+        workers.call("builtins:exec", f"raise RuntimeError({message!r})", {}, timeout_s=HANG_S)
     assert caught.value.status == status
 
 
@@ -75,14 +76,14 @@ def test_the_rendezvous_lasts_as_long_as_the_processes():
 def test_a_worker_that_fills_the_host_is_stopped(monkeypatch):
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=1000, available=1))
     with closing(Workers()) as workers, pytest.raises(WorkerFailure) as caught:
-        workers.call("time:sleep", 600, timeout_s=60)
+        workers.call("time:sleep", 2 * HANG_S, timeout_s=HANG_S)
     assert caught.value.status == "oom"
 
 
 def test_a_kill_that_the_system_counts_is_out_of_memory(monkeypatch):
     monkeypatch.setattr("gpucast.profiling.worker._out_of_memory_kills", iter([3, 4]).__next__)
     with closing(Workers()) as workers, pytest.raises(WorkerFailure) as caught:
-        workers.call("signal:raise_signal", signal.SIGKILL, timeout_s=60)
+        workers.call("signal:raise_signal", signal.SIGKILL, timeout_s=HANG_S)
     assert caught.value.status == "oom"
 
 
@@ -91,10 +92,12 @@ def test_a_hung_worker_dies_with_its_killed_parent(tmp_path):
     fifo = tmp_path / "hanging"
     os.mkfifo(fifo)
     # PyDLL keeps the interpreter's lock during the call, as a hung extension might.
-    hang = f"import ctypes, os; print(os.getpid(), file=open({str(fifo)!r}, 'w')); ctypes.PyDLL(None).sleep(60)"
-    script = f"from gpucast.profiling.worker import Workers; Workers().call('builtins:exec', {hang!r}, timeout_s=60)"
+    hang = f"import ctypes, os; print(os.getpid(), file=open({str(fifo)!r}, 'w')); ctypes.PyDLL(None).pause()"
+    script = (
+        f"from gpucast.profiling.worker import Workers; Workers().call('builtins:exec', {hang!r}, timeout_s={HANG_S})"
+    )
     with subprocess.Popen([sys.executable, "-c", script]) as parent:
         worker = psutil.Process(int(fifo.read_text()))
         parent.kill()
-    worker.wait(timeout=20)
+    worker.wait(timeout=HANG_S)
     assert not worker.is_running()

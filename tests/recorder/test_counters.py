@@ -19,10 +19,11 @@ def test_a_tree_keeps_the_cpu_time_of_an_orphan_that_has_ended(tmp_path):
             os.read(release, 1), os._exit(0)
         os.read(burnt, 1)
         before = tree.usage()["cpu_s"] - time.process_time()
-        os.write(do_release, b"xx"), os.waitpid(child, 0), time.sleep(0.2), tree.usage()
+        os.write(do_release, b"xx"), os.waitpid(child, 0), os.close(say_burnt)
+        os.read(burnt, 1), tree.usage()  # the pipe ends when the orphan does
         print(before, tree.usage()["cpu_s"] - time.process_time())
         """,
     )
     before, after = map(float, done.stdout.split())
     assert before >= 0.29
-    assert after == pytest.approx(before, abs=0.04)
+    assert before - 0.04 < after < before + 0.29  # neither lost nor counted twice

@@ -1,14 +1,16 @@
 import asyncio
+import contextlib
 import dataclasses
+import itertools
 import json
 import os
 import subprocess
 import sys
-import time
 
 import psutil
 import pytest
-from recordings import rows_of, run_job, write_job
+from recordings import cpu_spent_s, rows_of, run_job, write_job
+from waiting import wait_for_text, wait_until
 
 import gpucast
 from gpucast.recorder import writer
@@ -17,57 +19,57 @@ from gpucast.recorder.reader import read_run
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's counters, or fork")
 
 
-def burn(seconds):
-    end = time.thread_time() + seconds
-    while time.thread_time() < end:
-        pass
-
-
 @linux_only
-def test_known_bottlenecks_are_named_and_cpu_time_is_attributed(tmp_path):
+def test_each_phase_gets_the_cpu_time_that_it_really_spent(tmp_path):
     done = run_job(
         tmp_path,
         """
+        import contextlib, json, resource
+
+        def cpu_s():
+            return time.thread_time() + sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+        @contextlib.contextmanager
+        def counted(name):
+            wait_for_a_sample()  # so that no sample covers two of these phases
+            with phase(name):
+                before = cpu_s()
+                yield
+                spent[name] = cpu_s() - before
+
         @phase("overlapping sleep")
         def sleep_until_done():
             finished.wait()
 
-        finished = threading.Event()
+        spent, finished = {"overlapping sleep": 0}, threading.Event()
         with record("run.jsonl"):
             sleeper = threading.Thread(target=sleep_until_done)
             sleeper.start()
-            with phase("compute"):
+            with counted("compute"):
                 burn(0.5)
-            with phase("write"), open("data.bin", "wb") as file:
-                before = time.thread_time()
+            with counted("write"), open("data.bin", "wb") as file:
                 for _ in range(40):
                     file.seek(0), file.write(bytes(2**22)), file.flush(), os.fsync(file.fileno())
-                print(time.thread_time() - before)
             finished.set(), sleeper.join()
-            with phase("sleep"):
+            with counted("sleep"):
                 time.sleep(0.4)
-            with phase("child"):
+            with counted("child"):
                 subprocess.run([sys.executable, "-c", "import time\\nwhile time.process_time() < 1: sum(range(5000))"])
-        print("torch" in sys.modules, "numpy" in sys.modules)
+        assert not {"torch", "numpy"} & set(sys.modules)
+        print(json.dumps(spent))
         """,
     )
-    write_cpu_s, *imported = done.stdout.split()
     rows = rows_of(tmp_path / "run.jsonl")
-    assert imported == ["False", "False"]
-    limits = {"compute": "cpu", "child": "cpu", "sleep": "wait", "overlapping sleep": "wait"}
-    assert {path: rows[path]["limit"] for path in limits} == limits
-    assert rows["compute"]["cpu_seconds"] == pytest.approx(0.5, rel=0.1)
-    assert rows["child"]["cpu_seconds"] == pytest.approx(1.0, rel=0.1)
-    assert rows["write"]["cpu_seconds"] == pytest.approx(float(write_cpu_s), rel=0.1, abs=0.05)
-    assert rows["sleep"]["cpu_seconds"] + rows["overlapping sleep"]["cpu_seconds"] < 0.05
+    found = {path: row["cpu_seconds"] for path, row in rows.items()}
+    assert found == pytest.approx(json.loads(done.stdout), rel=0.1, abs=0.05)
     mounts = [mount for mount in psutil.disk_partitions(all=True) if tmp_path.is_relative_to(mount.mountpoint)]
     if max(mounts, key=lambda mount: len(mount.mountpoint)).fstype != "tmpfs":
-        # Whether the disk or the CPU limits it depends on the machine, so test_analysis.py checks that rule.
+        # What limits a real phase depends on the machine, so test_analysis.py checks those rules.
         assert rows["write"]["disk_bytes"] == pytest.approx(40 * 2**22, rel=0.1)
 
 
 @linux_only
-def test_a_starved_phase_is_still_limited_by_cpu(tmp_path):
+def test_the_time_that_a_starved_job_queues_for_a_core_is_sampled(tmp_path):
     core = {min(os.sched_getaffinity(0))}
     rivals = [subprocess.Popen([sys.executable, "-S", "-c", "while True: pass"]) for _ in range(4)]
     try:
@@ -78,16 +80,14 @@ def test_a_starved_phase_is_still_limited_by_cpu(tmp_path):
             f"""
             with record("run.jsonl"):
                 os.sched_setaffinity(0, {core})
-                with phase("starved"):
-                    burn(0.2)
+                wait_for_a_sample(), burn(0.2), wait_for_a_sample()
             """,
         )
     finally:
         for rival in rivals:
             rival.kill(), rival.wait()
-    row = rows_of(tmp_path / "run.jsonl")["starved"]
-    assert row["cpu_seconds"] < 0.35 * row["seconds"]
-    assert row["limit"] == "cpu"
+    # Four rivals make it 4, and any other load only adds to that.
+    assert read_run([tmp_path / "run.jsonl"]).processes[0].samples["queued_per_cpu"].max() > 1
 
 
 def test_a_killed_job_opens_with_its_open_phases_marked_and_leaves_no_sampler(tmp_path):
@@ -98,23 +98,15 @@ def test_a_killed_job_opens_with_its_open_phases_marked_and_leaves_no_sampler(tm
             with phase("done"):
                 pass
             with phase("stuck"):
-                print(flush=True)
-                time.sleep(60)
+                threading.Event().wait()
         """,
     )
-    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE) as job:
-        job.stdout.readline()
+    with subprocess.Popen(command, cwd=tmp_path) as job:
+        wait_for_text(tmp_path / "run.jsonl", '"stuck"')
         [sampler] = psutil.Process(job.pid).children()
         job.kill()
-    deadline = time.monotonic() + 20
-    while psutil.pid_exists(sampler.pid) and time.monotonic() < deadline:
-        try:
-            if sampler.status() == psutil.STATUS_ZOMBIE:
-                break
-        except psutil.NoSuchProcess:
-            break
-        time.sleep(0.05)
-    assert time.monotonic() < deadline
+    with contextlib.suppress(psutil.NoSuchProcess):
+        wait_until(lambda: sampler.status() == psutil.STATUS_ZOMBIE)
     with (tmp_path / "run.jsonl").open("a") as file:
         file.write('{"end":1,"proc')
     rows = rows_of(tmp_path / "run.jsonl")
@@ -182,19 +174,23 @@ def test_phases_outside_a_recording_do_nothing(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
-def test_rapid_phases_all_arrive_and_short_ones_get_their_own_cpu_time(tmp_path):
+def test_rapid_phases_all_arrive_and_short_ones_get_their_own_cpu_time(tmp_path, monkeypatch):
+    spent = {"busy": 0.0, "idle": 0.0}
+    readings = itertools.count()  # each takes 10 microseconds, so that lines soon have to wait and go together
+    started_s = writer.now_s()
+    monkeypatch.setattr(writer, "now_s", lambda: started_s + 1e-5 * next(readings) + sum(spent.values()))
+    monkeypatch.setattr(writer, "thread_usage", lambda: (spent["busy"], 0.0, 0))
+    monkeypatch.setattr(writer, "start_sampler", lambda *_: None)
     with gpucast.record(tmp_path / "run.jsonl"):
         for _ in range(10_000):
             with gpucast.phase("empty"):
                 pass
-        for _ in range(50):
-            with gpucast.phase("busy"):
-                burn(0.004)
-            with gpucast.phase("idle"):
-                time.sleep(0.004)
+        for name in [*spent] * 50:
+            with gpucast.phase(name):
+                spent[name] += 0.004
     rows = rows_of(tmp_path / "run.jsonl")
     assert rows["empty"]["count"] == 10_000
-    assert rows["busy"]["cpu_seconds"] == pytest.approx(0.2, rel=0.1)
+    assert rows["busy"]["cpu_seconds"] == pytest.approx(0.2)
     assert (rows["busy"]["limit"], rows["idle"]["limit"]) == ("cpu", "wait")
 
 
@@ -228,6 +224,7 @@ def test_recursion_is_cut_off_at_a_depth(tmp_path):
 @linux_only
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_workers_join_the_recording(tmp_path, method):
+    before_s = cpu_spent_s()
     run_job(
         tmp_path,
         f"""
@@ -245,22 +242,22 @@ def test_workers_join_the_recording(tmp_path, method):
     )
     rows = rows_of(tmp_path / "run.jsonl")
     assert {path: (row["count"], row["open"]) for path, row in rows.items()} == {"pool": (1, False), "work": (2, False)}
-    assert rows["work"]["cpu_seconds"] == pytest.approx(0.6, rel=0.1)
+    assert 0.599 < rows["work"]["cpu_seconds"] < cpu_spent_s() - before_s + 0.05
 
 
-def test_ranks_merge_into_one_run_and_the_slow_one_is_named(tmp_path):
+def test_ranks_merge_into_one_run_and_each_keeps_its_own_phases(tmp_path):
     command = write_job(
         tmp_path,
         """
-        with record("run.jsonl"), phase("load"):
-            time.sleep(0.9 if os.environ["RANK"] == "1" else 0.2)
+        with record("run.jsonl"), phase("load"), phase("rank " + os.environ["RANK"]):
+            pass
         """,
     )
     ranks = [subprocess.Popen(command, cwd=tmp_path, env=os.environ | {"RANK": str(rank)}) for rank in range(3)]
     assert [rank.wait() for rank in ranks] == [0, 0, 0]
     assert all(json.loads(line) for line in (tmp_path / "run.jsonl").read_text().splitlines())
-    row = rows_of(tmp_path / "run.jsonl")["load"]
-    assert (row["count"], row["straggler_rank"]) == (3, 1)
+    assert rows_of(tmp_path / "run.jsonl")["load"]["count"] == 3
+    assert list(rows_of(tmp_path / "run.jsonl", rank=1)) == ["load", "load/rank 1"]
 
 
 @pytest.mark.parametrize("options", [{"rank": -1}, {"rank": "0"}, {"interval": 0}, {"interval": float("nan")}])

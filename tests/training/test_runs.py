@@ -2,7 +2,6 @@ import csv
 import json
 import subprocess
 import sys
-import time
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -51,11 +50,11 @@ def test_training_learns_and_logs_to_csv_and_offline_wandb(cli, data, tmp_path):
 def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(cli, data, tmp_path):
     settings = ["--data", str(data), *QUICK, "epochs=12"]
     broken = tmp_path / "broken"
-    with subprocess.Popen([sys.executable, TRAIN, *settings, "--out", broken]) as process:
-        while not list(broken.rglob("state.ckpt")):
-            assert process.poll() is None
-            time.sleep(0.02)
-        process.kill()
+    dies_once_saved = (
+        "import os, lightning; from gpucast.cli.main import main; save = lightning.Trainer.save_checkpoint;"
+        "lightning.Trainer.save_checkpoint = lambda *a, **k: (save(*a, **k), os._exit(9)); main()"
+    )
+    assert subprocess.run([sys.executable, "-c", dies_once_saved, "train", *settings, "--out", broken]).returncode == 9
     assert not (broken / INDEX).exists()
     assert cli("train", *settings, "--out", broken)[0] == 0
     assert Counter(row["epoch"] for row in logged(broken))["0"] == 1
@@ -102,7 +101,7 @@ def test_a_grid_runs_each_seed_and_compares_the_settings(cli, data, tmp_path):
 
 def test_two_processes_train_one_network_under_ddp(data, tmp_path):
     command = [sys.executable, TRAIN, "--data", data, "--out", tmp_path, *QUICK, "epochs=6", "devices=2"]
-    subprocess.run(command, check=True, timeout=300)
+    subprocess.run(command, check=True)
     losses = [float(row["train_loss"]) for row in logged(tmp_path)]
     assert losses[-1] < losses[0]
     # This layer starts at zero, so the processes' weights came back.

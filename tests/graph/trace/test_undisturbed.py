@@ -20,6 +20,7 @@ from graph_helpers import Function, graph_of
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
+from waiting import HANG_S
 
 import gpucast
 from gpucast.graph.trace.undisturbed import undisturbed
@@ -199,7 +200,7 @@ def test_another_thread_works_as_usual_in_the_middle_of_a_trace(caplog):
     def forward(self, x):
         noisy(self, x)
         paused.set()
-        assert resume.wait(60)
+        assert resume.wait(HANG_S)
         return self.layer(x)
 
     def draws():
@@ -214,7 +215,7 @@ def test_another_thread_works_as_usual_in_the_middle_of_a_trace(caplog):
         warnings.simplefilter("always")
         tracing = pool.submit(graph_of, Function(forward, layer=layer), x)
         try:
-            assert paused.wait(60)
+            assert paused.wait(HANG_S)
             seeded()
             first = draws()
             assert torch.equal(layer(x), output)
