@@ -44,7 +44,7 @@ _LANGUAGE_FITS = (
 # These cannot change the other splits' answers, or their effect is hashed as data and settings.
 _NO_EFFECT = (
     *("gnn/checkpoint.py", "gnn/checkpoint_v1.py", "gnn/config.py", "gnn/encode.py", "gnn/network_v1.py"),
-    *("training/corpus.py", "training/pool.py", "training/runs.py", "training/state.py"),
+    *("training/corpus.py", "training/pool.py", "training/runs.py", "training/state.py", "training/tracking.py"),
     *_LANGUAGE_FITS,
 )
 _AFTER_TRAINING = (

@@ -5,7 +5,6 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -24,18 +23,21 @@ from gpucast.gnn.ensemble import Ensemble
 from gpucast.gnn.hardware import RATES, unordered_log_rates
 from gpucast.gnn.network import SYSTEM_TERMS, Network
 from gpucast.gnn.vocabulary import Vocabulary
+from gpucast.metrics import mape
 from gpucast.training import tensors
 from gpucast.training.corpus import Corpus
 from gpucast.training.sampling import Epochs
 from gpucast.training.state import AtomicStateIO, resumable
 from gpucast.training.tensors import to_arrays, to_tensors
+from gpucast.training.tracking import log_fit, wandb_logger
 from gpucast.weights import Weights, initial_weights
 
 # Nearly the absolute error of the log time, which is nearly the score, and which outliers do not drag.
 _HUBER_LOG_ERROR = 0.02
 _WARM_UP_SHARE = 0.03
 _BANDWIDTH_STRENGTH = 5
-_LOGGED_VALIDATION_ROWS = 1000
+_ROWS_LOGGED_EACH_EPOCH = 1000
+_ROWS_LOGGED_AT_THE_END = 10_000
 
 
 class _EpochBatches:
@@ -57,7 +59,7 @@ class Training(lightning.LightningModule):
         # A parameter's name cannot hold a dot.
         self.parameters_by_name = nn.ParameterDict({name.replace(".", "/"): values for name, values in start.items()})
         self.epochs = Epochs(train, vocabulary, config)
-        self.validation = validation.take(range(0, len(validation), len(validation) // _LOGGED_VALIDATION_ROWS + 1))
+        self.validation = _thinned(validation, _ROWS_LOGGED_EACH_EPOCH)
         self.losses: list[float] = []
 
     @property
@@ -87,9 +89,8 @@ class Training(lightning.LightningModule):
         figures = {"train_loss": float(np.mean(self.losses)), "epoch": self.current_epoch}
         self.losses.clear()
         if len(self.validation):
-            ensemble = Ensemble([Network(to_arrays(self.weights))], self.vocabulary, self.config.edges)
-            step_ms = [step.step_ms for step in ensemble.step_times(self.validation.graphs, self.validation.settings)]
-            figures["validation_mape"] = float(100 * np.abs(step_ms / self.validation.latency_ms - 1).mean())
+            step_ms = _step_ms(to_arrays(self.weights), self.vocabulary, self.config, self.validation)
+            figures["validation_mape"] = mape(step_ms, self.validation.latency_ms)
         for logger in self.loggers:
             logger.log_metrics(figures, self.global_step)
             logger.save()
@@ -144,7 +145,7 @@ def train_network(train: Corpus, validation: Corpus, vocabulary: Vocabulary, con
     training = Training(train, validation, vocabulary, config)
     loggers: list[Logger] = [CSVLogger(folder, name="logs")]
     if config.wandb != "disabled":
-        loggers.append(_wandb_logger(config, folder))
+        loggers.append(wandb_logger(config, folder))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"lightning\.")
         trainer = lightning.Trainer(
@@ -169,23 +170,19 @@ def train_network(train: Corpus, validation: Corpus, vocabulary: Vocabulary, con
             if trainer.interrupted:
                 raise KeyboardInterrupt from None
             raise
+    weights = to_arrays(training.weights)
     if isinstance(loggers[-1], WandbLogger):
+        for part, corpus in {"train": train.where(lambda row: not row.is_operator), "validation": validation}.items():
+            if rows := _thinned(corpus, _ROWS_LOGGED_AT_THE_END):
+                log_fit(loggers[-1], part, rows, _step_ms(weights, vocabulary, config, rows))
         loggers[-1].experiment.finish()
-    return to_arrays(training.weights)
+    return weights
 
 
-def _wandb_logger(config: Config, folder: Path) -> WandbLogger:
-    import wandb
+def _step_ms(weights: Weights, vocabulary: Vocabulary, config: Config, corpus: Corpus) -> np.ndarray:
+    ensemble = Ensemble([Network(weights)], vocabulary, config.edges)
+    return np.array([step.step_ms for step in ensemble.step_times(corpus.graphs, corpus.settings)])
 
-    # A sweep's agent has asked for the server by starting this process.
-    online = config.wandb == "online" or "WANDB_SWEEP_ID" in os.environ
-    if not online:
-        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-    return WandbLogger(
-        name=f"{folder.parent.name}/{folder.name}",
-        project="gpucast",
-        save_dir=folder,
-        offline=not online,
-        config=asdict(config),
-        settings=wandb.Settings(silent=True, console="off", x_disable_stats=True, x_disable_meta=True),
-    )
+
+def _thinned(corpus: Corpus, most_rows: int) -> Corpus:
+    return corpus.take(range(0, len(corpus), len(corpus) // most_rows + 1))

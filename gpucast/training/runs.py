@@ -18,13 +18,13 @@ from gpucast.gnn.checkpoint import INDEX, load_checkpoint, save_checkpoint
 from gpucast.gnn.config import Config
 from gpucast.gnn.predictor import Predictor
 from gpucast.io.files import write_atomically
-from gpucast.metrics import mape
 from gpucast.training.corpus import Corpus, build_corpus
 from gpucast.training.fit import fit_networks, with_intervals, with_scaling
 from gpucast.training.generation import generation_cases, with_generation
 from gpucast.training.overhead import fit_overhead, memory_cases
 from gpucast.training.schedule import schedule_cases, with_schedule
 from gpucast.training.scoring import answer_rows
+from gpucast.training.tracking import errors_by_source
 
 _SETTINGS = "settings.json"
 # These change how a run is carried out, not what it learns.
@@ -104,10 +104,6 @@ def _on_everything(corpus: Corpus, run: Run) -> Run:
 
 def _validation_errors(predictor: Predictor, corpus: Corpus, indices: np.ndarray) -> dict[str, float]:
     """For each source, and their mean."""
-    held = corpus.take(indices)
-    step_ms, sources = answer_rows(predictor, corpus, indices).step_ms, np.array([row.source for row in held.rows])
-    errors = {
-        str(name): mape(step_ms[sources == name], held.latency_ms[sources == name]) for name in np.unique(sources)
-    }
+    errors = errors_by_source(corpus.take(indices), answer_rows(predictor, corpus, indices).step_ms)
     means = {"all": sum(errors.values()) / len(errors)} if errors else {}
     return {name: round(error, 2) for name, error in (means | errors).items()}

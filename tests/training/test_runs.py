@@ -12,9 +12,11 @@ from builtin_rows import QUICK, write_builtin_rows
 
 from gpucast.dataset.load import load_measurements
 from gpucast.gnn.checkpoint import INDEX, load_checkpoint
+from gpucast.gnn.config import Config
 from gpucast.training.corpus import build_corpus
 from gpucast.training.sampling import row_weights
 from gpucast.training.scoring import answer_rows
+from gpucast.training.tracking import run_name
 
 TRAIN = Path(__file__).parents[2] / "train.py"
 
@@ -41,10 +43,20 @@ def test_training_learns_and_logs_to_csv_and_offline_wandb(cli, data, tmp_path):
     losses = [float(row["train_loss"]) for row in logged(tmp_path)]
     assert len(losses) == 10
     assert losses[-1] < losses[0] / 2
-    assert list(tmp_path.rglob("offline-run-*/*.wandb"))
+    (record,) = tmp_path.rglob("offline-run-*/*.wandb")
+    for part in ("train", "validation"):
+        assert f"{part}_mape_by_source/builtin".encode() in record.read_bytes()
+        assert list(record.parent.rglob(f"{part}_predicted_against_measured*.png"))
     corpus = build_corpus(load_measurements([str(data)]))
     step_ms = answer_rows(load_checkpoint(tmp_path), corpus).step_ms
     assert np.median(np.abs(step_ms / corpus.latency_ms - 1)) < 0.25
+
+
+def test_a_runs_name_shows_its_settings_and_differs_between_folders():
+    config = Config(width=32, data=("/data/runs.jsonl",), workers=1)
+    names = [run_name(config, Path(root, "default/member-0")) for root in ("/a", "/b")]
+    assert [name[:-7] for name in names] == ["default/member-0 data=runs.jsonl width=32"] * 2
+    assert names[0] != names[1]
 
 
 def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(cli, data, tmp_path):
