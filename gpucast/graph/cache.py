@@ -61,7 +61,7 @@ def decode(content: bytes) -> Graph:
             input_bytes=Affine(*fields["input_bytes"]),
             only_batch=fields["only_batch"],
             only_backends=backends and tuple(backends),
-            compiled=fields.get("compiled", False),
+            **{flag: fields.get(flag, False) for flag in ("compiled", "checkpointed", "eager_attention")},
             model_class=fields.get("model_class"),
             size=fields.get("size"),
             seq_len=fields.get("seq_len"),

@@ -134,6 +134,22 @@ class Kernel(NamedTuple):
     known: bool = True  # False if it has no cost rule and is priced by its bytes
     experts: Experts | None = None
 
+    def with_visible_pairs(self, span: int) -> "Kernel":
+        """Return this attention kernel under a mask that leaves each query its last `span` keys.
+
+        `causal` stands for half of a square, so any other mask is given by the work that it leaves.
+        """
+        assert self.gemm
+        queries, keys = self.gemm.m.fixed, self.gemm.n.fixed
+
+        def pairs_up_to(position: int) -> int:
+            growing = min(position, span) if self.causal else 0
+            return growing * (growing + 1) // 2 + (position - growing) * span
+
+        pairs = pairs_up_to(keys) - pairs_up_to(keys - queries)
+        flops = Affine(*(part // (queries * keys) * pairs for part in self.flops))
+        return self._replace(flops=flops, gemm=self.gemm._replace(n=Affine(-(-pairs // queries))), causal=False)
+
     def read_bytes_at(self, batch: int) -> int:
         """Rows are spread evenly over the experts, so that fewer rows than experts leave some of them unread."""
         if not (self.experts and self.gemm):
@@ -185,6 +201,8 @@ class Graph:
     only_backends: tuple[str, ...] | None = None  # their names, if other back ends would choose other kernels
     collectives: tuple[Collective, ...] = ()  # in the order of their nodes
     compiled: bool = False  # the module was wrapped in torch.compile
+    checkpointed: bool = False  # transformers' checkpointing of every block was on, by `recompute` or by the module
+    eager_attention: bool = False  # a model of transformers spelt its attention out, whatever was asked
     model_class: str | None = None
     size: int | None = None  # the side of the input image
     seq_len: int | None = None  # tokens per sample

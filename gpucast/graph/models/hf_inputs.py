@@ -34,7 +34,7 @@ def example(model: Any, recipe: Recipe, batch: int, device: str, training: bool)
     inputs.add_signal()
     if training:
         inputs.add_labels()
-    inputs.note_unused()
+    inputs.note_unused(training)
     return Example(
         model,
         (),
@@ -138,7 +138,7 @@ class _Inputs:
             labels["labels"] = self._text(self._batch, self._device) if is_text else self._ones(self._tokens)
         self.given |= {key: value for key, value in labels.items() if key in self._accepted}
 
-    def note_unused(self) -> None:
+    def note_unused(self, training: bool) -> None:
         recipe = self._recipe
         if getattr(self._config, "audio_config", None) is not None and self._main == "input_ids":
             self.warnings.append("The step has no sound, so the model's audio tower did not run.")
@@ -146,6 +146,8 @@ class _Inputs:
             self.warnings.append(
                 "The config's quantization is left out: weights have the dtype of the chosen precision."
             )
+        if training and json.loads(recipe.config).get("gradient_checkpointing"):
+            self.warnings.append("The config's gradient_checkpointing has no effect here: recompute decides.")
         if recipe.size and "pixel_values" not in self.given and self._model not in _images:
             self.warnings.append(f"{recipe.model} takes no images here, so size has no effect.")
         if recipe.seq_len and not self._tokens and self._main != "input_values":

@@ -9,6 +9,7 @@ from torch import nn
 from gpucast.errors import GpucastError, suggest
 from gpucast.graph.models.hf_config import NEEDS_TRANSFORMERS, nested_configs
 from gpucast.graph.models.hf_limits import check_config
+from gpucast.graph.prepare.flash import fuse_attention
 from gpucast.graph.recipe import Recipe
 
 try:
@@ -53,13 +54,16 @@ def build(model_type: str, recipe: Recipe) -> nn.Module:
         config.pad_token_id = 0  # decoders refuse a batch without one
     fused = recipe.attention != "explicit" and head._supports_sdpa
     model = head._from_config(config, attn_implementation=None if fused else "eager")
+    if recipe.attention != "explicit":
+        fuse_attention(model)
     model.tie_weights()  # transformers 5.0 leaves them apart on the meta device
     return model
 
 
 def _plain(fields: dict[str, Any]) -> dict[str, Any]:
-    """The workload decides the dtype. A named kernel or class could be code from the hub."""
-    dropped = ("torch_dtype", "dtype", "quantization_config", "auto_map", "use_pretrained_backbone")
+    """The workload decides the dtype and the recomputation. A named kernel or class could be code from the hub."""
+    dropped: tuple[str, ...] = ("torch_dtype", "dtype", "quantization_config", "auto_map", "use_pretrained_backbone")
+    dropped += ("gradient_checkpointing",)
     return {
         key: _plain(value) if isinstance(value, dict) else value
         for key, value in fields.items()

@@ -45,8 +45,20 @@ def recompute_attention(module: nn.Module) -> None:
             "class such as SelfAttention. Set recompute to full or none."
         )
     _forgo_caches(module)
+    for layer in _checkpointed_layers(module):
+        vars(layer)["gradient_checkpointing"] = False
     for layer in layers:
         vars(layer)["forward"] = functools.partial(_checkpointed, layer.forward, _keeping_projections)
+
+
+def recomputes_blocks(module: nn.Module) -> bool:
+    """Return whether transformers' own checkpointing is switched on in `module`."""
+    return bool(_checkpointed_layers(module))
+
+
+def _checkpointed_layers(module: nn.Module) -> list[nn.Module]:
+    layers = (layer for model in transformers_models(module) for layer in model.modules())
+    return [layer for layer in layers if vars(layer).get("gradient_checkpointing")]
 
 
 def _forgo_caches(module: nn.Module) -> None:

@@ -25,6 +25,7 @@ class Example:
     fixed_batch: bool = False  # the inputs were made for the batch that is asked about, and are never resized
     eval_mode: bool = True  # False leaves the module in training mode for inference
     attention: str = "fused"  # as `Recipe.attention`
+    insists_on_fusing: bool = False  # the user asked for fused attention, even if the module is set to eager
     size: int | None = None  # the image's side, where the inputs' shapes do not show it
 
     @classmethod

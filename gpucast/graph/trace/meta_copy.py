@@ -59,6 +59,9 @@ class MetaCopy:
         self._input_shapes = {}
         return args, kwargs
 
+    def path_of(self, layer: nn.Module) -> str:
+        return self._paths[id(layer)]
+
     def release(self) -> None:
         """Free the copy at once. Left to the garbage collector, it would bring on a slow, full collection."""
         self._copy.clear()

@@ -15,6 +15,8 @@ from gpucast.graph.backend import DEFAULT_BACKEND, Backend
 from gpucast.graph.batching import Scale
 from gpucast.graph.blame import describe_error, location
 from gpucast.graph.ir import Graph
+from gpucast.graph.prepare.flash import fuse_attention, has_eager_attention, noting_windows
+from gpucast.graph.prepare.recompute import recomputes_blocks
 from gpucast.graph.trace import lightning_step, torch_private
 from gpucast.graph.trace.answers import Answers
 from gpucast.graph.trace.assemble import assemble
@@ -29,6 +31,7 @@ from gpucast.graph.trace.tracer import Tracer
 from gpucast.graph.trace.undisturbed import shielded
 from gpucast.graph.trace.values import Refusal
 from gpucast.graph.trace.versions import version_fault
+from gpucast.graph.transforms.edit import Edit
 from gpucast.workload import Workload
 
 # The ways in which a trace follows what would really run, and that a model may fail on.
@@ -84,12 +87,20 @@ class Trace:
             tracer.warn(OWN_DTYPES_WARNING)
         with self.running(copy.call) as forward:
             backward_start = self._step(forward)
+            windows = {copy.path_of(layer): window for layer, window in self._windows.items()}
+            checkpointed, is_eager = self._training and recomputes_blocks(copy.module), has_eager_attention(copy.module)
             with torch_private.outside_modes():
                 grads = {name: tracer.buffer(p.grad) for name, p in copy.parameters.items() if p.grad is not None}
         self._sparse_gradients.add_optimizer_state(self._workload)
         graph = assemble(tracer, copy, grads, backward_start, self._workload, self._inputs.batch)
         parameters = graph.parameters - self._sparse_gradients.elements
-        return dataclasses.replace(graph, parameters=parameters, compiled=copy.compiled)
+        return dataclasses.replace(
+            _within_windows(graph, windows) if windows else graph,
+            parameters=parameters,
+            compiled=copy.compiled,
+            checkpointed=checkpointed,
+            eager_attention=is_eager,
+        )
 
     def _step(self, forward: Callable[[], Any]) -> int | None:
         """Return the first node of the backward pass, if there is one."""
@@ -112,6 +123,9 @@ class Trace:
             stack.callback(copy.release)
             stack.callback(tracer.stop)
             args, kwargs = copy.make(self._example, self._inputs)
+            if self._example.insists_on_fusing:
+                fuse_attention(copy.module)
+            self._windows = stack.enter_context(noting_windows())
             self._set_mode(copy.module)
             if any(map(lightning_step.is_lightning, set(map(type, self._example.layers)))):
                 lightning_step.silence_logging(copy.module)
@@ -163,6 +177,16 @@ class Trace:
             shapes = ["x".join(map(str, shape)) for shape in self._inputs.shapes.values()]
             inputs = f"its input ({', '.join(shapes[:4])})" if shapes else "its input, which holds no tensor"
             raise ModelError(f"{name} fails on {inputs}: {describe_error(error)}") from error
+
+
+def _within_windows(graph: Graph, windows: dict[str, int]) -> Graph:
+    """Take the keys outside each module's window out of its attention. A decode step's cache is cut elsewhere."""
+    edit = Edit(graph)
+    for index, node in enumerate(graph.nodes):
+        kernel, window = graph.kernels[node.kernel], windows.get(node.module)
+        if window and kernel.kind == "attention" and kernel.gemm and kernel.gemm.m.fixed > window:
+            edit.replace(index, kernel.with_visible_pairs(window))
+    return edit.finish()
 
 
 def _without_chunks() -> dict[tuple[Any, str], Callable]:

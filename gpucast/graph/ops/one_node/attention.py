@@ -4,7 +4,6 @@ from typing import Literal
 
 import torch
 
-from gpucast.graph.ir import Affine
 from gpucast.graph.ops.calls import Call, Spec, dense, ordered
 from gpucast.graph.ops.one_node.launches import Format, Launch, aten_launch, fused_launch, in_formats
 from gpucast.graph.ops.shapes import infer
@@ -54,7 +53,7 @@ def attention(
     k, v = (_by_head(batch, kv_heads, keys_read, width, dtype) for width in (head_dim, value_dim or head_dim))
     launch = _call(q, k, v, causal, kernel, backward)
     if causal and not queries == keys == span:
-        launch = _with_pairs(launch, _visible_pairs(queries, keys, span))
+        launch = launch._replace(kernel=launch.kernel.with_visible_pairs(span))
     stored = arithmetic if cache == "none" else cache
     formats = (arithmetic, arithmetic, stored, stored) if backward else (arithmetic, stored, stored)
     launch = in_formats(launch, dict(enumerate(formats)))
@@ -86,22 +85,3 @@ def _call(q: Spec, k: Spec, v: Spec, causal: bool, kernel: str, backward: bool) 
             (seed, offset, None, *lengths, 0.0, causal),
         )
     return aten_launch(op, out, q, k, v, out, logsumexp, *rest, phase="backward")
-
-
-def _visible_pairs(queries: int, keys: int, span: int) -> int:
-    """The pairs of a query and a key that a causal mask leaves, where a query sees at most `span` keys."""
-
-    def up_to(position: int) -> int:
-        growing = min(position, span)
-        return growing * (growing + 1) // 2 + (position - growing) * span
-
-    return up_to(keys) - up_to(keys - queries)
-
-
-def _with_pairs(launch: Launch, pairs: int) -> Launch:
-    """A kernel's `causal` stands for half of a square, so any other mask is given by the work that it leaves."""
-    kernel = launch.kernel
-    assert kernel.gemm
-    queries, keys = kernel.gemm.m.fixed, kernel.gemm.n.fixed
-    flops, gemm = kernel.flops.fixed // (queries * keys) * pairs, kernel.gemm._replace(n=Affine(-(-pairs // queries)))
-    return launch._replace(kernel=kernel._replace(flops=Affine(flops), gemm=gemm, causal=False))
