@@ -28,6 +28,7 @@ RESULTS_VERSION = 2
 # In version 1 these splits held out four groups of GPUs, so their scores cannot stand beside today's.
 VERSION_1_SPLITS = {split: f"{split}-v1" for split in GPU_SPLITS}
 SCORES_FILE, WORST_FILE, SETTINGS_FILE, PAGE_FILE = "leaderboard.csv", "worst.csv", "evaluation.json", "index.html"
+_SPLIT_ORDER = (*(name for split in ALL_SPLITS for name in (split, f"{split}-v1")), CHECKPOINT_SPLIT)
 _TABLES = {SCORES_FILE: COLUMNS, WORST_FILE: WORST_COLUMNS}
 _TEXT_COLUMNS = ("split", "subset", "method", "by", "name")
 _DECIMALS = {"kendall_tau": 3, "bias": 1}
@@ -139,7 +140,7 @@ def _in_order(table: pd.DataFrame) -> pd.DataFrame:
     def rank(column: pd.Series) -> pd.Series:
         if column.name == "subset":
             return column.map(place)
-        known = (*ALL_SPLITS, CHECKPOINT_SPLIT) if column.name == "split" else NAMES
+        known = _SPLIT_ORDER if column.name == "split" else NAMES
         return column.map(lambda name: f"{known.index(name):03}" if name in known else f"z{name}")
 
     keys = [name for name in ("split", "subset", "method") if name in table]
