@@ -19,14 +19,14 @@ from pathlib import Path
 import numpy as np
 
 from gpucast.dataset.load import load_measurements
-from gpucast.forecast.calibrate import calibrate
-from gpucast.forecast.suggest import SUGGESTED_CASES
 from gpucast.gnn.checkpoint import load_checkpoint
 from gpucast.gnn.config import Config, evaluation_recipe
 from gpucast.metrics import mape
+from gpucast.training.calibrate import calibrate
 from gpucast.training.corpus import Corpus, build_corpus, load_corpus
 from gpucast.training.runs import train
 from gpucast.training.scoring import answer_rows
+from gpucast.training.suggest import SUGGESTED_CASES
 
 DRAWS = 5
 CONFIG = evaluation_recipe(Config(data=("public",)))
@@ -46,7 +46,7 @@ def gpu(folder):
     for seed in range(DRAWS):
         order = np.random.default_rng(seed).permutation(len(own))
         start = time.perf_counter()
-        calibrated, _ = calibrate(predictor, own.take(order[:SUGGESTED_CASES]))
+        calibrated = calibrate(predictor, own.take(order[:SUGGESTED_CASES]).rows).predictor
         seconds = time.perf_counter() - start
         print(f"Draw {seed}: {error(calibrated, own.take(order[SUGGESTED_CASES:])):.1f}% after {seconds:.0f} s")
 

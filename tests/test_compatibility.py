@@ -35,7 +35,9 @@ def test_a_released_checkpoint_gives_its_one_gpu_answers_on_stored_graphs(name, 
     assert len(cases) >= 5
     for case in cases:
         prediction = answer(case, tmp_path if saved_again else COMPAT / name, monkeypatch)
-        for field in ("latency_ms", "latency_range_ms", "peak_allocated_bytes", "peak_device_bytes"):
+        # Version 2 gave a language model on one GPU the interval of a divided step.
+        interval = ["latency_range_ms"] * (case["graph"] != "llama-train")
+        for field in ("latency_ms", *interval, "peak_allocated_bytes", "peak_device_bytes"):
             # Times may differ in the rounding of float32, and bytes not at all.
             expected = pytest.approx(case["answer"][field], rel=1e-4 * field.endswith("_ms"))
             assert getattr(prediction, field) == expected, (field, case["question"])
@@ -64,8 +66,24 @@ def test_a_checkpoint_of_version_2_opens_whole(tmp_path):
         json.loads((each / "checkpoint.json").read_text()) for each in (COMPAT / "calibrated-v2", tmp_path)
     )
     assert "calibration/L40S/vllm" in stored["generation"]["terms"]
-    for part in ("schedule", "generation", "calibrations", "intervals", "overhead", "scope"):
+    for part in ("schedule", "overhead", "scope"):
         assert stored[part].items() <= saved[part].items(), part
+    for part in ("terms", "measured"):
+        assert stored["generation"][part] == saved["generation"][part]
+    (rows,) = tmp_path.glob("calibration-*.jsonl")
+    kept = [row for calibration in stored["calibrations"].values() for row in calibration["rows"]]
+    assert list(map(json.loads, rows.read_text().splitlines())) == kept
+
+    predictor, old = load_checkpoint(tmp_path), stored["intervals"]
+    for origins, expected in (
+        (["output/latency_ms"], stored["generation"]["intervals"]["latency_ms"]),
+        (["output/step_ms"], {name: old[name] for name in ("always", "communication", "few_families")}),
+        (["output/step_ms", "divided/known-source"], {"communication": old["language_communication"]}),
+    ):
+        weights = predictor.intervals.value_of(*origins)
+        assert {name: weights[name] for name in expected} == pytest.approx(expected)
+    cpu, l40s = stored["calibrations"]
+    assert (list(predictor.calibrations), l40s) == ([cpu], "L40S")
 
 
 def test_a_calibration_of_version_2_is_refitted_from_the_rows_that_it_kept(cli, tmp_path):

@@ -1,6 +1,7 @@
 """The timings that `--data` names. Its entries are "public", "builtin", the names of sources, and users' files."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +38,7 @@ def _load(data: Sequence[str], holds: Holds, gpu: str | None) -> list[Measuremen
         if isinstance(entry, Source):
             measurements += _records([entry], holds)
         elif entry == "builtin":
-            measurements += map(with_split_keys, read_measurements(BUILTIN))
+            measurements += (with_split_keys(replace(row, place="")) for row in read_measurements(BUILTIN))
         elif Path(entry).expanduser().exists():
             measurements += map(with_split_keys, read_measurements(Path(entry), gpu))
         else:

@@ -1,6 +1,6 @@
 """The measurement record, which imported and crawled timings share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gpucast.generation import Generation
 from gpucast.graph.recipe import Recipe
@@ -36,6 +36,8 @@ class Measurement:
     max_batch: int | None = None
     parameters: int | None = None  # as the source reports it, to check the rebuilt model against
     environment: tuple[tuple[str, str], ...] = ()  # host and library versions, as sorted pairs
+    # The file and line of a user's row, which start any message about it. They are no part of what is stored.
+    place: str = field(default="", compare=False, repr=False)
 
     @property
     def is_operator(self) -> bool:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import MISSING, asdict, fields
 from functools import lru_cache
 from typing import Any, Literal, get_args, get_origin
@@ -20,7 +20,7 @@ from gpucast.workload import Timing, Workload
 
 _PARTS: dict[str, Any] = {"recipe": Recipe, "workload": Workload, "timing": Timing, "generation": Generation}
 _PART_KEYS = {part: tuple(field.name for field in fields(part)) for part in _PARTS.values()}
-_OWN_FIELDS = [field for field in fields(Measurement) if field.name not in (*_PARTS, "device", "environment")]
+_OWN_FIELDS = [field for field in fields(Measurement) if field.name not in (*_PARTS, "device", "environment", "place")]
 
 # The type of every key but the gpu_* figures of a device outside the catalogue, and the env_* versions.
 _KEY_TYPES: dict[str, Any] = {
@@ -86,6 +86,15 @@ def from_row(row: Mapping[str, Any], device: Device | None = None) -> Measuremen
         **parts,
         **own,
     )
+
+
+def rows_text(rows: Iterable[Measurement]) -> bytes:
+    """Return the rows as the JSON Lines of a measurement file."""
+    return "".join(json.dumps(to_row(row)) + "\n" for row in rows).encode()
+
+
+def rows_from_text(text: bytes) -> list[Measurement]:
+    return [from_row(json.loads(line)) for line in text.splitlines()]
 
 
 def _generates(given: Mapping[str, Any]) -> bool:

@@ -55,7 +55,7 @@ def _read_json_lines(path: Path, text: str, device: Device | None) -> Iterator[M
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
-        with _at(f"{path}, line {number}"):
+        with _at(place := f"{path}, line {number}"):
             try:
                 row = json.loads(line)
             except (ValueError, RecursionError) as error:
@@ -66,7 +66,7 @@ def _read_json_lines(path: Path, text: str, device: Device | None) -> Iterator[M
                 raise GpucastError("The line must hold a JSON object.")
             named.add(str(row.get("gpu") or ""))
             _check_one_device(named, device)
-            yield _measurement(row, device)
+            yield _measurement(row, device, place)
 
 
 def _read_table(path: Path, device: Device | None) -> Iterator[Measurement]:
@@ -84,11 +84,11 @@ def _read_table(path: Path, device: Device | None) -> Iterator[Measurement]:
             if name not in devices:
                 devices[name] = device or _named_device(name, path)
             if run is None:
-                yield _measurement(record_row(row), devices[name], row.number("samples_per_s"))
+                yield _measurement(record_row(row), devices[name], row.where, row.number("samples_per_s"))
                 continue
             for measurement in timm_measurements(row, run, devices[name], SOURCE_NAME):
                 check_time(measurement, row.number(f"{measurement.workload.mode}_samples_per_sec"))
-                yield measurement
+                yield replace(measurement, place=row.where)
 
 
 def _check_one_device(named: set[str], device: Device | None) -> None:
@@ -105,15 +105,16 @@ def _named_device(name: str, path: Path) -> Device:
     return find_device(beside if name.lower().endswith(SETTINGS_SUFFIXES) and beside.is_file() else name)
 
 
-def _measurement(row: dict[str, Any], device: Device | None, samples_per_s: float | None = None) -> Measurement:
+def _measurement(
+    row: dict[str, Any], device: Device | None, place: str, samples_per_s: float | None = None
+) -> Measurement:
     measurement = from_row(row, device)
     sizes = (measurement.peak_allocated_bytes, measurement.peak_device_bytes)
     if measurement.status == "ok" and not any((measurement.scored_ms, measurement.first_token_ms, *sizes)):
         raise GpucastError("The row has no time. Fill it in, give a status such as oom, or remove the row.")
     check_time(measurement, samples_per_s)
-    return replace(
-        measurement, source=measurement.source or SOURCE_NAME, system=measurement.system or measurement.device.name
-    )
+    source, system = measurement.source or SOURCE_NAME, measurement.system or measurement.device.name
+    return replace(measurement, source=source, system=system, place=place)
 
 
 def _timm_run(path: Path, row: Row) -> TimmRun:

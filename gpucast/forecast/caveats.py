@@ -4,7 +4,7 @@ import numpy as np
 
 from gpucast.forecast.request import Request
 from gpucast.forecast.summary import figure_text
-from gpucast.gnn.intervals import Uncertainty
+from gpucast.gnn.intervals import Reasons
 from gpucast.gnn.scope import Scope, arithmetic, style
 from gpucast.graph.ir import Graph
 from gpucast.graph.times import StepTime
@@ -16,11 +16,11 @@ _KIND_NAMES = {"foreach": "optimizer"}
 
 
 def scope_warnings(
-    scope: Scope, device: Device, workload: Workload, graph: Graph, step: StepTime, uncertainty: Uncertainty
+    scope: Scope, device: Device, workload: Workload, graph: Graph, step: StepTime, is_language: bool
 ) -> list[str]:
     # Runs of language models teach only the schedule, so they back no other kind of model.
-    runs, is_language = scope.language_runs, bool(uncertainty.language)
-    found = [] if is_language and device.name in runs else _unmeasured_device(scope, device, workload, uncertainty)
+    runs = scope.language_runs
+    found = [] if is_language and device.name in runs else _unmeasured_device(scope, device, workload)
     if workload.numerics.arithmetic == "bfloat16" and not device.bf16_tflops:
         found.append(f"The {device.name} has no bfloat16 matrix units, so this assumes slow emulation.")
     has_runs = any(style(workload) in styles for styles in runs.values())
@@ -39,8 +39,8 @@ def scope_warnings(
     return found
 
 
-def _unmeasured_device(scope: Scope, device: Device, workload: Workload, uncertainty: Uncertainty) -> list[str]:
-    if device.name in scope.devices and not uncertainty.unmeasured_device:
+def _unmeasured_device(scope: Scope, device: Device, workload: Workload) -> list[str]:
+    if scope.has_measured(device, workload):
         return []
     if device.name in scope.language_runs and (workload.numerics.is_16_bit or device.name not in scope.devices):
         return [f"No model was measured on the {device.name} but language models in 16-bit training."]
@@ -63,11 +63,11 @@ def node_warnings(request: Request) -> list[str]:
     return []
 
 
-def host_warning(workload: Workload, uncertainty: Uncertainty) -> str:
+def host_warning(workload: Workload, reasons: Reasons) -> str:
     """For a step whose limit is `launch`."""
     if workload.host_is_given:
         basis = f"so its time rests on the `host` given: {workload.host_speed:g} times a typical one's speed."
-    elif uncertainty.unknown_system:
+    elif reasons.unknown_system:
         basis = "and hosts differ by a factor of 2 or more. If you know yours, give `host`: fast, slow or a factor."
     else:
         basis = "so its time holds for the host that was calibrated. For another, give `host`: fast, slow or a factor."

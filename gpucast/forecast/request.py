@@ -106,7 +106,7 @@ _FEED_KEYWORDS = [each.name for each in keywords_of(Feed)]
 
 def find_hardware(gpu: str | Path | Device, predictor: Predictor) -> Hardware:
     """The device, in the instance type that `gpu` names, or else in the node that `predictor` assumes for it."""
-    device = gpu if isinstance(gpu, Device) else find_device(plain(gpu))
+    device = predictor.as_calibrated(gpu if isinstance(gpu, Device) else find_device(plain(gpu)))
     if instance := known_instance(gpu):
         return Hardware(device, instance.node)
     node = usual_node(device)

@@ -129,14 +129,13 @@ class Forecaster:
         max_batch = captured.footprints.max_batch(device, workload)
         warnings = [] if footprint.fits else [_does_not_fit(request, footprint, max_batch)]
         warnings += [*captured.graph.warnings, *self._thin(rank).warnings(step)]
-        warnings += step_warnings(predictor, Question(Setting(device, workload), captured.encoded, captured.graph))
-        warnings += scope_warnings(
-            predictor.scope, predictor.as_known(device), workload, captured.graph, step, uncertainty
-        )
+        question = Question(Setting(device, workload), captured.encoded, captured.graph)
+        warnings += step_warnings(predictor, question)
+        warnings += scope_warnings(predictor.scope, device, workload, captured.graph, step, question.language)
         warnings += node_warnings(request)
         limit = "input" if input_ms > parallel.latency_ms else self._limit(workload, timed)
         if limit == "launch":
-            warnings.append(host_warning(workload, uncertainty))
+            warnings.append(host_warning(workload, uncertainty.reasons))
         steps = math.ceil(feed.tokens / seq_len / samples if feed.tokens and seq_len else (feed.samples or 0) / samples)
         samples_per_s, epoch_s = 1000 * samples / latency_ms, steps * latency_ms / 1000 if steps else None
         peak_ms = captured.model_flops.peak_ms(device, workload.numerics, workload.batch) * samples / workload.batch

@@ -1,4 +1,4 @@
-"""A checkpoint on disk: a folder with the weights as safetensors, and everything else as JSON."""
+"""A checkpoint on disk: a folder with the weights as safetensors, the user's rows as JSON Lines, and an index."""
 
 import hashlib
 import json
@@ -12,30 +12,32 @@ import safetensors.numpy
 from safetensors import SafetensorError
 
 from gpucast.errors import GpucastError, check_version
-from gpucast.gnn.calibration import Calibration
+from gpucast.factors import Factors
 from gpucast.gnn.checkpoint_v1 import from_version_1
+from gpucast.gnn.checkpoint_v2 import from_version_2
 from gpucast.gnn.config import Config
 from gpucast.gnn.ensemble import Ensemble
-from gpucast.gnn.intervals import Uncertainty
+from gpucast.gnn.intervals import WEIGHTS
 from gpucast.gnn.network import Network
 from gpucast.gnn.network_v1 import NetworkV1
 from gpucast.gnn.overhead import Overhead
-from gpucast.gnn.predictor import Predictor
+from gpucast.gnn.predictor import Calibration, Predictor
 from gpucast.gnn.scope import Scope
 from gpucast.gnn.vocabulary import Vocabulary
 from gpucast.io.files import write_atomically
 from gpucast.parallel.head import ScalingHead
 from gpucast.parallel.learned import Schedule
 from gpucast.parallel.step import scaling_layout
-from gpucast.serving.terms import GenerationHead
+from gpucast.serving.head import FACTORS, GenerationHead
 from gpucast.weights import Layout, by_name
 
-CHECKPOINT_VERSION = 2
+CHECKPOINT_VERSION = 3
 PACKAGED = Path(__file__).parent.parent / "pretrained"
 INDEX = "checkpoint.json"
 _NETWORKS = {each.version: each for each in (NetworkV1, Network)}
 MAX_INDEX_BYTES = 2**26
-MAX_WEIGHTS_BYTES = 2**30
+MAX_FILE_BYTES = 2**30
+_SUFFIXES = {"weights": "safetensors", "training": "jsonl", "calibration": "jsonl"}
 
 
 def save_checkpoint(predictor: Predictor, folder: Path) -> None:
@@ -45,37 +47,46 @@ def save_checkpoint(predictor: Predictor, folder: Path) -> None:
         {f"{part}.{name}": np.ascontiguousarray(own[name]) for part, own in parts.items() for name in own}
     )
     layout = predictor.ensemble.members[0].layout(predictor.config, predictor.ensemble.vocabulary) | scaling_layout()
-    digest = hashlib.sha256(weights).hexdigest()
+    files = {"weights": weights, "training": predictor.training_rows, "calibration": predictor.calibration_rows}
+    if max(map(len, files.values())) > MAX_FILE_BYTES:
+        raise GpucastError(f"A checkpoint holds at most {MAX_FILE_BYTES:,} bytes of weights, and as many of rows.")
+    digests = {kind: hashlib.sha256(content).hexdigest() for kind, content in files.items() if content}
     index = {
         "version": CHECKPOINT_VERSION,
         "network": predictor.ensemble.members[0].version,
-        "weights_sha256": digest,
+        "weights_sha256": digests["weights"],
+        "rows": {kind: digest for kind, digest in digests.items() if kind != "weights"},
         "config": asdict(predictor.config) | {"members": len(predictor.ensemble.members)},
         "vocabulary": asdict(predictor.ensemble.vocabulary),
         "columns": {name: weight.columns for name, weight in layout.items() if weight.columns},
         "scope": asdict(predictor.scope),
         "schedule": asdict(predictor.schedule),
-        "generation": asdict(predictor.generation),
-        "intervals": predictor.intervals._asdict(),
+        "generation": {"terms": predictor.generation.factors.terms, "measured": predictor.generation.measured},
+        "intervals": predictor.intervals.terms,
         "overhead": asdict(predictor.overhead),
         "calibrations": {name: asdict(calibration) for name, calibration in predictor.calibrations.items()},
         "summary": predictor.summary,
     }
-    # The weights are named by their content, so replacing the index switches both files at once.
-    path = _weights_path(folder, digest)
-    write_atomically(path, weights)
+    # The other files are named by their content, so replacing the index switches all of them at once.
+    paths = {kind: _path(folder, kind, digest) for kind, digest in digests.items()}
+    for kind, path in paths.items():
+        write_atomically(path, files[kind])
     write_atomically(folder / INDEX, json.dumps(index, indent=1) + "\n")
-    for replaced in set(folder.glob(f"weights-{'[0-9a-f]' * 12}.safetensors")) - {path}:
-        replaced.unlink()
+    for kind, suffix in _SUFFIXES.items():
+        for replaced in set(folder.glob(f"{kind}-{'[0-9a-f]' * 12}.{suffix}")) - set(paths.values()):
+            replaced.unlink()
 
 
-def load_checkpoint(path: str | Path | None = None) -> Predictor:
-    """The checkpoint in the folder `path`, or the packaged one."""
+def checkpoint_folder(path: str | Path | None) -> Path:
     if not isinstance(path, str | Path | None):
         raise GpucastError(f"checkpoint must be the path of a folder, not {path!r}.")
     folder = PACKAGED if path is None else Path(path).expanduser()
-    if folder.name == INDEX:
-        folder = folder.parent
+    return folder.parent if folder.name == INDEX else folder
+
+
+def load_checkpoint(path: str | Path | None = None) -> Predictor:
+    """Read the checkpoint in the folder `path`, or the packaged one."""
+    folder = checkpoint_folder(path)
     if not (folder / INDEX).is_file():
         raise GpucastError(f"There is no checkpoint at {folder}: a checkpoint is a folder that holds {INDEX}.")
     try:
@@ -89,18 +100,14 @@ def load_checkpoint(path: str | Path | None = None) -> Predictor:
 @lru_cache(maxsize=4)
 def _load(folder: Path, index_bytes: bytes) -> Predictor:
     index: dict[str, Any] = json.loads(index_bytes)
-    if check_version(index["version"], CHECKPOINT_VERSION, f"The checkpoint at {folder}") == 1:
-        index = from_version_1(index)
-    path = _weights_path(folder, index["weights_sha256"])
-    if not path.is_file():
-        raise ValueError(f"{path.name} is missing.")
-    _check_size(path, MAX_WEIGHTS_BYTES)
-    weights = path.read_bytes()
-    if hashlib.sha256(weights).hexdigest() != index["weights_sha256"]:
-        raise ValueError(f"{path.name} does not match its checksum.")
+    version = check_version(index["version"], CHECKPOINT_VERSION, f"The checkpoint at {folder}")
+    if version == CHECKPOINT_VERSION:
+        index["rows"] = {kind: _read(folder, kind, digest) for kind, digest in index["rows"].items()}
+    for migrate in (from_version_1, from_version_2)[version - 1 :]:
+        index = migrate(index)
     config = Config(**index["config"] | {"data": tuple(index["config"]["data"])})
     vocabulary = Vocabulary(**index["vocabulary"])
-    stored = safetensors.numpy.load(weights)
+    stored = safetensors.numpy.load(_read(folder, "weights", index["weights_sha256"]))
     network = _NETWORKS[index["network"]]
     layout = network.layout(config, vocabulary)
     members = [
@@ -109,18 +116,32 @@ def _load(folder: Path, index_bytes: bytes) -> Predictor:
     scaling = ScalingHead(_take(stored, "scaling", scaling_layout(), index["columns"]))
     if stored:
         raise ValueError(f"its settings have no place for the weight {min(stored)}.")
+    generation = index["generation"]
     return Predictor(
         config=config,
         ensemble=Ensemble(members, vocabulary, config.edges),
         scope=Scope(**index["scope"]),
         scaling=scaling,
         schedule=Schedule(**index.get("schedule", {})),
-        generation=GenerationHead(**index.get("generation", {})),
-        intervals=Uncertainty(**dict.fromkeys(Uncertainty._fields, 0.0) | index["intervals"]),
+        generation=GenerationHead(factors=Factors(FACTORS, generation["terms"]), measured=generation["measured"]),
+        intervals=Factors(WEIGHTS, index["intervals"]),
         overhead=Overhead(**index["overhead"]),
         calibrations={name: Calibration(**values) for name, values in index["calibrations"].items()},
         summary=index["summary"],
+        training_rows=index["rows"].get("training", b""),
+        calibration_rows=index["rows"].get("calibration", b""),
     )
+
+
+def _read(folder: Path, kind: str, digest: str) -> bytes:
+    path = _path(folder, kind, digest)
+    if not path.is_file():
+        raise ValueError(f"{path.name} is missing.")
+    _check_size(path, MAX_FILE_BYTES)
+    content = path.read_bytes()
+    if hashlib.sha256(content).hexdigest() != digest:
+        raise ValueError(f"{path.name} does not match its checksum.")
+    return content
 
 
 def _check_size(path: Path, most_bytes: int) -> None:
@@ -141,5 +162,5 @@ def _take(
     return found
 
 
-def _weights_path(folder: Path, digest: str) -> Path:
-    return folder / f"weights-{bytes.fromhex(digest)[:6].hex()}.safetensors"
+def _path(folder: Path, kind: str, digest: str) -> Path:
+    return folder / f"{kind}-{bytes.fromhex(digest)[:6].hex()}.{_SUFFIXES[kind]}"

@@ -9,8 +9,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gpucast.errors import GpucastError
+from gpucast.factors import Origins, kind_of
 from gpucast.generation import Generation
 from gpucast.gnn.encode import encode
+from gpucast.gnn.intervals import Reasons, Uncertainty, agreeing_with_parts, origins_of
 from gpucast.gnn.part_times import COLUMNS, call_times, node_setting
 from gpucast.gnn.predictor import Predictor
 from gpucast.gnn.setting import Setting
@@ -20,12 +22,19 @@ from gpucast.graph.times import StepTime
 from gpucast.hardware.device import Device
 from gpucast.parallel.collectives import Ring, to_columns
 from gpucast.serving.caveats import check_lengths, generation_warnings
-from gpucast.serving.head import Columns, GenerationTimes, generation_times
+from gpucast.serving.head import (
+    TIMES,
+    Columns,
+    GenerationHead,
+    GenerationTimes,
+    calibration_origin,
+    family_of,
+    generation_times,
+)
 from gpucast.serving.memory import GenerationMemory, Room, generation_memory
 from gpucast.serving.model import GenerativeModel
 from gpucast.serving.plan import Plan, Step, plan_generation
 from gpucast.serving.rank import Rank
-from gpucast.serving.terms import CONSTANTS, TIMES, Doubt, GenerationHead, Origin
 from gpucast.workload import Timing, WeightFormat, Workload
 
 
@@ -61,35 +70,35 @@ class TimedGeneration(NamedTuple):
     warnings: list[str]
 
 
-class Priced(NamedTuple):
-    """Questions with all that the head's terms have no part in."""
+class HeadInputs(NamedTuple):
+    """Questions with their memory, their plans and the network's times. No factor of the head changes these."""
 
     questions: Sequence[GenerationQuestion]
     memories: Sequence[GenerationMemory]
     plans: Sequence[Plan]
     columns: Columns
 
-    def take(self, indices: Sequence[int]) -> "Priced":
+    def take(self, indices: Sequence[int]) -> "HeadInputs":
         columns = Columns(*({name: values[..., indices] for name, values in part.items()} for part in self.columns))
         questions, memories, plans = ([part[index] for index in indices] for part in self[:3])
-        return Priced(questions, memories, plans, columns)  # type: ignore[arg-type]
+        return HeadInputs(questions, memories, plans, columns)  # type: ignore[arg-type]
 
 
 def time_generations(predictor: Predictor, questions: Sequence[GenerationQuestion]) -> list[TimedGeneration]:
     """An answer for each question. They share batched passes of the network and of the head."""
-    return answer_priced(predictor, price_generations(predictor, questions)) if questions else []
+    return head_answers(predictor, head_inputs(predictor, questions)) if questions else []
 
 
-def price_generations(predictor: Predictor, questions: Sequence[GenerationQuestion]) -> Priced:
-    """The first half of `time_generations`, which the head is fitted on."""
+def head_inputs(predictor: Predictor, questions: Sequence[GenerationQuestion]) -> HeadInputs:
+    """This is the first half of `time_generations`, on which the head is fitted."""
     memories, plans = [], []
     for rank, (device, workload, *_), generation in questions:
         overhead = predictor.overhead
-        context_bytes = overhead.amd_context_bytes if device.vendor == "AMD" else overhead.context_bytes
+        context_bytes = overhead.context_bytes_on(device)
         room = Room(device.usable_memory_bytes, context_bytes, min(overhead.gap_share, overhead.spare_share))
         memories.append(generation_memory(rank, generation, workload.batch, workload.gpus, room))
         plans.append(plan_generation(rank, generation, workload.batch, device, memories[-1]))
-    devices = [predictor.as_known(each.setting.device) for each in questions]
+    devices = [each.setting.device for each in questions]
     steps = _step_columns(predictor, [plan[kind] for kind in range(3) for plan in plans], devices * 3)  # type: ignore[misc]
     rings = [_ring(each.setting.device, each.rank.setup.tensor, *_links(each.setting.workload)) for each in questions]
     cost = predictor.scaling.cost(to_columns(rings))
@@ -98,7 +107,7 @@ def price_generations(predictor: Predictor, questions: Sequence[GenerationQuesti
     steps["reread_ms"] = steps.pop("reread_bytes") / [device.memory_gbps * 1e6 for device in devices]
     rows = list(map(_plan_row, questions, plans))
     columns = dict(zip(rows[0], np.array([list(row.values()) for row in rows], float).T, strict=True))
-    return Priced(questions, memories, plans, Columns(steps, columns | {"knee": np.full(len(rows), cost.knee)}))
+    return HeadInputs(questions, memories, plans, Columns(steps, columns | {"knee": np.full(len(rows), cost.knee)}))
 
 
 def _step_columns(predictor: Predictor, steps: list[Step], devices: list[Device]) -> dict[str, np.ndarray]:
@@ -143,10 +152,10 @@ def _plan_row(question: GenerationQuestion, plan: Plan) -> dict[str, float]:
     }
 
 
-def origin_of(question: GenerationQuestion) -> Origin:
+def head_origins(head: GenerationHead, question: GenerationQuestion) -> Origins:
     """A user's question has no source, and gets the terms of a calibration in their place."""
     setting, setup, generation = question.setting, question.rank.setup, question.generation
-    family, names = "serving" if generation.serves else "transformers", []
+    family, names = family_of(generation), []
     if setup.quantisation:
         names.append(f"format/{family}/{setup.quantisation.format}/{setup.method}")
     if setting.timing.kernel_library != Timing().kernel_library:
@@ -154,50 +163,60 @@ def origin_of(question: GenerationQuestion) -> Origin:
     if setting.source:
         names += [f"source/{setting.source}", f"system/{setting.source}/{setting.system}"]
         names += [f"stack/{setting.source}/{setting.device.name}"] * (setting.device.vendor == "AMD")
-    return Origin.of(generation, *names, f"calibration/{setting.device.name}/{generation.engine}")
+    else:
+        names.append(calibration_origin(setting.device.name, generation.engine))
+    return (*head.origins(generation), *names)
 
 
-def head_times(head: GenerationHead, priced: Priced, origins: Sequence[Origin]) -> GenerationTimes:
-    constants = np.exp(head.log_constants(origins)).T
-    return generation_times(dict(zip(CONSTANTS, constants, strict=True)), priced.columns)
+def head_times(head: GenerationHead, inputs: HeadInputs, origins: Sequence[Origins]) -> GenerationTimes:
+    return generation_times(head.factors.values(origins), inputs.columns)
 
 
-def doubts(head: GenerationHead, priced: Priced, origins: Sequence[Origin], times: GenerationTimes) -> np.ndarray:
-    """[questions, the fields of `Doubt`]."""
-    steps, plans = priced.columns
-    own = ("system/", "calibration/")
-    unknown = np.array([not any(n.startswith(own) and n in head.terms for n in each.names) for each in origins])
-    host_bound = np.sqrt(times.host_ms / times.token_ms)
-    host_is_unknown = [not each.setting.workload.host_is_given for each in priced.questions]
-    reasons = {
-        "always": np.ones(len(origins)),
-        "host_bound": host_bound,
-        "communication": np.sqrt(times.communication_ms / times.token_ms),
-        "experts": steps["experts"][0] > 0,
-        "quantised": [each.rank.setup.quantisation is not None for each in priced.questions],
-        "crowded": np.sqrt(np.maximum(plans["peers"] / (plans["peers"] + 8), plans["in_waves"] + plans["waiting"] > 0)),
-        "unknown_system": unknown,
-        "unknown_host_bound": unknown * host_bound * host_is_unknown,
-        "unmeasured_device": unknown * [each.setting.device.name not in head.measured for each in priced.questions],
-    }
-    return np.array([reasons[name] for name in Doubt._fields], float).T
+def uncertainties(
+    head: GenerationHead, inputs: HeadInputs, origins: Sequence[Origins], times: GenerationTimes
+) -> dict[str, list[Uncertainty]]:
+    """Return what decides the intervals of each of `TIMES`, for each question."""
+    steps, plans = inputs.columns
+    systems = {name for name in head.factors.terms if kind_of(name) in ("system", "calibration")}
+    crowded = np.maximum(plans["peers"] / (plans["peers"] + 8), plans["in_waves"] + plans["waiting"] > 0)
+    shares = np.sqrt([times.host_ms / times.token_ms, times.communication_ms / times.token_ms, crowded]).T.tolist()
+    found: dict[str, list[Uncertainty]] = {time: [] for time in TIMES}
+    for index, ((rank, setting, generation), own) in enumerate(zip(inputs.questions, origins, strict=True)):
+        (host_bound, communication, crowded), unknown = shares[index], systems.isdisjoint(own)
+        reasons = Reasons(
+            host_bound=host_bound,
+            communication=communication,
+            experts=steps["experts"][0, index] > 0,
+            quantised=rank.setup.quantisation is not None,
+            crowded=crowded,
+            unknown_system=unknown,
+            unknown_host_bound=host_bound * (unknown and not setting.workload.host_is_given),
+            unmeasured_device=unknown and setting.device.name not in head.measured,
+        )
+        calibration = calibration_origin(setting.device.name, generation.engine)
+        for time in TIMES:
+            found[time].append(Uncertainty(origins_of(time, calibration=calibration), reasons))
+    return found
 
 
-def answer_priced(predictor: Predictor, priced: Priced) -> list[TimedGeneration]:
-    """The second half of `time_generations`."""
-    head, origins = predictor.generation, list(map(origin_of, priced.questions))
-    times = head_times(head, priced, origins)
-    reasons = doubts(head, priced, origins, times)
-    least = [head.calibrated_half_widths.get(each.setting.device.name, 0.0) for each in priced.questions]
-    ranges = []
-    for name in TIMES:
-        half_widths = np.maximum(np.linalg.norm(reasons * head.doubt_weights(name), axis=1), least)
-        ranges.append((getattr(times, name)[:, None] * np.exp(half_widths[:, None] * [-1, 1])).tolist())
-    steps = priced.columns.steps
+def _ranges_ms(predictor: Predictor, times: GenerationTimes, found: dict[str, list[Uncertainty]]) -> list[np.ndarray]:
+    """The intervals of `TIMES`. What follows the first token is as uncertain as the time per token."""
+    first, token, whole = (predictor.ranges_ms(getattr(times, time), found[time]) for time in TIMES)
+    rest = token * ((times.latency_ms - times.first_token_ms) / times.token_ms)[:, None]
+    return [first, token, agreeing_with_parts(whole, first, rest)]
+
+
+def head_answers(predictor: Predictor, inputs: HeadInputs) -> list[TimedGeneration]:
+    """This is the second half of `time_generations`."""
+    head = predictor.generation
+    origins = [head_origins(head, each) for each in inputs.questions]
+    times = head_times(head, inputs, origins)
+    ranges = [each.tolist() for each in _ranges_ms(predictor, times, uncertainties(head, inputs, origins, times))]
+    steps = inputs.columns.steps
     is_compute_bound = (steps["products"][0] > 0.5 * times.kernels_ms).tolist()
     answers = []
     for index, (first_ms, token_ms, latency_ms, *parts_ms) in enumerate(np.array(times).T.tolist()):
-        question, memory, plan = priced.questions[index], priced.memories[index], priced.plans[index]
+        question, memory, plan = inputs.questions[index], inputs.memories[index], inputs.plans[index]
         rank, setting, generation = question
         parts = dict(zip(("kernels", "communication", "host", "prefills"), parts_ms, strict=True))
         first_range_ms, token_range_ms, latency_range_ms = (tuple(each[index]) for each in ranges)
@@ -225,9 +244,9 @@ def answer_priced(predictor: Predictor, priced: Priced) -> list[TimedGeneration]
 
 def decode_nodes(predictor: Predictor, question: GenerationQuestion) -> tuple[Graph, StepTime, int]:
     """One rank's decode step at the mean context, its nodes' shares of the kernels' time, and its batch."""
-    priced = price_generations(predictor, [question])
-    (answer,), (plan,) = answer_priced(predictor, priced), priced.plans
-    device, calls = predictor.as_known(question.setting.device), plan.decode.calls
+    inputs = head_inputs(predictor, [question])
+    (answer,), (plan,) = head_answers(predictor, inputs), inputs.plans
+    device, calls = question.setting.device, plan.decode.calls
     graphs = [call.part.at(plan.running, round(call.length)) for call in calls]
     # A serving engine's kernels wait for no launch from Python, and the host's time is a part of its own anyway.
     settings = [node_setting(device, plan.running, call.library) for call in calls]

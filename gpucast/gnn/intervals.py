@@ -1,113 +1,104 @@
-"""The 90% interval: how wrong the network was on held-out rows, by what made a row hard."""
+"""The 90% interval of any output, from how wrong the predictor was on held-out rows that were hard for like reasons.
+
+    half-width in log time = the norm of (how far each reason applies) x (its weight)
+
+The weights are factors. An answer's origins choose them: its output, whether its step is divided, and any calibration.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from gpucast.arrays import Array
+from gpucast.factors import Factor, Factors, Origins
 
 COVERAGE = 0.9
 
 
+class Reasons(NamedTuple):
+    """How far each reason for a wider interval applies to an answer, from 0 to 1."""
+
+    always: float = 1.0
+    host_bound: float = 0.0
+    communication: float = 0.0
+    split_in_cluster: float = 0.0  # the communication of tensor or pipeline parallelism in a job of several nodes
+    compiled: float = 0.0
+    training: float = 0.0
+    experts: float = 0.0
+    quantised: float = 0.0
+    crowded: float = 0.0  # other requests' prefills, waves, or a wait for room
+    unknown_system: float = 0.0
+    unknown_host_bound: float = 0.0
+    unmeasured_device: float = 0.0
+    few_families: float = 0.0
+    cpu: float = 0.0
+
+
 class Uncertainty(NamedTuple):
-    """Reasons for doubt, each from 0 to 1. Their weighted parts add in quadrature to the half-width in log time."""
+    """All that decides the interval of one output of one answer."""
 
-    always: float
-    host_bound: float
-    compiled: float
-    training: float
-    unknown_system: float
-    unknown_host_bound: float
-    unmeasured_device: float
-    cpu: float
-    communication: float
-    few_families: float
-    # The training of a language model has reasons of its own, which the measured runs of such models weigh.
-    language: float = 0.0
-    language_host_bound: float = 0.0
-    language_communication: float = 0.0
-    language_split_in_cluster: float = 0.0  # tensor or pipeline parallelism in a job of several nodes
-    unknown_framework: float = 0.0
-    unknown_framework_host_bound: float = 0.0
-    unknown_framework_communication: float = 0.0
-    unknown_framework_split_in_cluster: float = 0.0
-
-    def of_language_model(self, known_framework: bool, split_in_cluster: bool, always: float) -> "Uncertainty":
-        """The same doubts as the reasons of a language model. Those about the device and `compile` stay as they are."""
-        own = (1.0, self.host_bound, self.communication, self.communication * split_in_cluster)
-        reasons = dict(zip(LANGUAGE_REASONS, (*own, *(part * (not known_framework) for part in own)), strict=True))
-        replaced = ("host_bound", "training", "unknown_host_bound", "communication")
-        return self._replace(always=always, **dict.fromkeys(replaced, 0.0), **reasons)
+    origins: Origins
+    reasons: Reasons
 
 
-LANGUAGE_REASONS = tuple(Uncertainty._field_defaults)
+def origins_of(output: str, *others: str, calibration: str = "") -> Origins:
+    """Return the origins of an output's interval. `calibration` is the origin of the user's terms for the answer."""
+    return (f"output/{output}", *others, *[f"{calibration}/{output}"] * bool(calibration))
 
-# Where a kind of row is missing from the held-out ones, its weight stays here.
-PRIOR = Uncertainty(0.12, 0.2, 0.1, 0.06, 0.06, 0.4, 0.2, 0.3, 0.6, 0.25, 0.08, 0.15, 0.3, 0.3, 0.2, 0.5, 0.4, 1.0)
-# The held-out rows come from few GPUs and sources, so weights that are held less firmly overfit them.
-_PRIOR_STRENGTH = 0.03
+
+STEP = "step_ms"
+# A step that divides the model or its state runs in some framework, whose own costs are known only for a source.
+DIVIDED = KNOWN_SOURCE, UNKNOWN_SOURCE = "divided/known-source", "divided/unknown-source"
+_FIRST_TOKEN, *_ = _GENERATED = "output/first_token_ms", "output/token_ms", "output/latency_ms"
+
+
+def _weight(prior: float, priors: dict[str, float] | None = None, generated: float | None = None) -> Factor:
+    own = dict.fromkeys(_GENERATED, generated) if generated else {}
+    return Factor(prior, origins={"output": 1.0, "divided": 1.0}, priors=own | (priors or {}))
+
+
+# A reason that no held-out row has keeps its prior.
+WEIGHTS = {
+    "always": _weight(0.12, {KNOWN_SOURCE: 0.08, UNKNOWN_SOURCE: 0.215, _FIRST_TOKEN: 0.25}),
+    "host_bound": _weight(0.2, {KNOWN_SOURCE: 0.15, UNKNOWN_SOURCE: 0.52}),
+    "communication": _weight(0.6, {KNOWN_SOURCE: 0.3, UNKNOWN_SOURCE: 0.5}, generated=0.25),
+    "split_in_cluster": _weight(0.3, {UNKNOWN_SOURCE: 1.05}),
+    "compiled": _weight(0.1),
+    "training": _weight(0.06),
+    "experts": _weight(0.25),
+    "quantised": _weight(0.15),
+    "crowded": _weight(0.2, {_FIRST_TOKEN: 0.7}),
+    "unknown_system": _weight(0.06, generated=0.08),
+    "unknown_host_bound": _weight(0.4),
+    "unmeasured_device": _weight(0.2, generated=0.15),
+    "few_families": _weight(0.25),
+    "cpu": _weight(0.3),
+}
 # A busy or badly tuned cluster makes a step slower, and never quicker.
-_ONLY_SLOWER = np.array([name.endswith("split_in_cluster") for name in Uncertainty._fields])
+_ONLY_SLOWER = np.array([name == "split_in_cluster" for name in Reasons._fields])
 
 
-def half_widths(weights: Sequence[float] | np.ndarray, uncertainty: Sequence[Uncertainty] | np.ndarray) -> np.ndarray:
-    """The interval of a time t is t / exp(w) to t * exp(w)."""
-    return np.linalg.norm(np.reshape(uncertainty, (-1, len(PRIOR))) * np.asarray(weights), axis=1)
+def ranges(intervals: Factors, values: np.ndarray, uncertainties: Sequence[Uncertainty]) -> np.ndarray:
+    """Return the ends of each value's interval, as an array of shape [values, 2]."""
+    weights = intervals.values([each.origins for each in uncertainties])
+    reasons = np.reshape([each.reasons for each in uncertainties], (-1, len(Reasons._fields)))
+    parts = reasons * np.column_stack([weights[name] for name in Reasons._fields])
+    below, above = np.linalg.norm(parts[:, ~_ONLY_SLOWER], axis=1), np.linalg.norm(parts, axis=1)
+    return values[:, None] * np.exp(np.column_stack([-below, above]))
 
 
-def log_ends(weights: Uncertainty, uncertainty: Sequence[Uncertainty]) -> np.ndarray:
-    """[steps, 2]: the logarithms of each interval's ends over its time."""
-    below = half_widths(np.where(_ONLY_SLOWER, 0, weights), uncertainty)
-    return np.column_stack([-below, half_widths(weights, uncertainty)])
+def agreeing_with_parts(whole: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Move the ends of a sum's intervals as little as makes them agree with those of its two parts.
 
-
-def fit_intervals(
-    uncertainty: Sequence[Uncertainty],
-    log_errors: np.ndarray,
-    row_weights: np.ndarray,
-    others: Uncertainty = PRIOR,
-    reasons: Sequence[str] = Uncertainty._fields[: -len(LANGUAGE_REASONS)],
-) -> Uncertainty:
-    """Only the weights of `reasons` are fitted, and the rest are those of `others`."""
-    if not len(uncertainty):
-        return others
-    table, free = np.array(uncertainty, float), np.isin(Uncertainty._fields, reasons)
-    weights = np.where(free, 0.0, others)
-    fixed = half_widths(weights, table)
-    weights[free] = fit_half_widths(
-        table[:, free], log_errors, row_weights, np.array(PRIOR)[free], fixed, _PRIOR_STRENGTH
-    )
-    return Uncertainty(*weights.tolist())
-
-
-def fit_half_widths(
-    table: np.ndarray,
-    log_errors: np.ndarray,
-    row_weights: np.ndarray,
-    priors: np.ndarray,
-    fixed: Array = 0.0,
-    prior_strength: float = 0.0003,
-) -> np.ndarray:
-    """A weight for each reason, by quantile regression of the absolute error. More doubt is always wider.
-
-    Args:
-        table: [rows, reasons], how far each reason applies to each row.
-        log_errors: Of each row.
-        row_weights: How much each row counts.
-        priors: The weights of reasons that no row has.
-        fixed: The half-width that each row has for other reasons.
-        prior_strength: The cost of the squared logarithm of each weight over its prior.
+    Each end of either part must be able to occur within the whole's interval, and the whole must reach no further than
+    both parts together. All three arrays have the shape [values, 2].
     """
-    from scipy.optimize import minimize
+    crossed = first + second[:, ::-1]
+    low, high = (first + second).T
+    return np.column_stack([whole[:, 0].clip(low, crossed.min(1)), whole[:, 1].clip(crossed.max(1), high)])
 
-    errors, shares = np.abs(log_errors) + 1e-6, row_weights / row_weights.sum()
 
-    def loss(log_ratios: np.ndarray) -> float:
-        # In logs, so that rows with wide intervals don't outvote those with narrow ones.
-        excess = np.log(errors / np.hypot(np.linalg.norm(table * (priors * np.exp(log_ratios)), axis=1), fixed))
-        pinball = np.maximum(COVERAGE * excess, (COVERAGE - 1) * excess)
-        return float(shares @ pinball + prior_strength * log_ratios @ log_ratios)
-
-    best = minimize(loss, np.zeros(len(priors)), method="L-BFGS-B", bounds=[(-2.5, 2.5)] * len(priors))
-    return priors * np.exp(best.x)
+def no_narrower_than(intervals: Factors, half_width: float, output: str, calibration: str) -> Factors:
+    """Return the weights with a term that keeps a calibration's intervals at least as wide as its held-out errors."""
+    always = max(intervals.value_of(*origins_of(output))["always"], half_width)
+    return intervals.with_values({"always": always}, *origins_of(output, calibration=calibration))

@@ -33,8 +33,11 @@ class Overhead:
         unpressed_bytes = self._with_spare_room(peak, device, self.spare_share) + cached_bytes
         return max(self.needed_bytes(peak, device), min(unpressed_bytes, device.usable_memory_bytes))
 
+    def context_bytes_on(self, device: Device) -> float:
+        return self.amd_context_bytes if device.vendor == "AMD" else self.context_bytes
+
     def _with_spare_room(self, peak: Peak, device: Device, share: float) -> int:
-        context_bytes = self.amd_context_bytes if device.vendor == "AMD" else self.context_bytes
+        context_bytes = self.context_bytes_on(device)
         resident_bytes = peak.by_role["weight"] + peak.by_role["optimizer"]
         spare_bytes = share * (peak.allocated_bytes - resident_bytes)
         return round(context_bytes + peak.allocated_bytes + spare_bytes + self.resident_spare_share * resident_bytes)

@@ -80,11 +80,6 @@ def step_warnings(predictor: Predictor, question: Question) -> list[str]:
 
 def time_steps(predictor: Predictor, questions: Sequence[Question]) -> list[TimedStep]:
     """An answer for each question. They share batched passes of the network, the scaling head and the schedule."""
-    if predictor.calibrations:
-        questions = [
-            each._replace(setting=each.setting._replace(device=predictor.as_known(each.setting.device)))
-            for each in questions
-        ]
     steps, wholes = _divide(predictor, questions)
     return list(map(partial(finished_step, predictor), questions, steps, wholes))
 
@@ -95,11 +90,8 @@ def finished_step(predictor: Predictor, question: Question, step: RankStep, whol
     if extra_ms := predictor.calibration(step.device).extra_communication_ms(step.device, step.workload, exposed_ms):
         transfers_ms = {axis: ms * (1 + extra_ms / exposed_ms) for axis, ms in whole.transfers_ms.items()}
         whole = replace(whole, latency_ms=whole.latency_ms + extra_ms, transfers_ms=transfers_ms)
-    uncertainty = predictor.uncertainty(question.setting, whole.host_share, (exposed_ms + extra_ms) / whole.latency_ms)
-    if step.language and predictor.schedule.measured and step.workload.mesh.threads == 1:
-        calibrated = predictor.calibration(step.device).half_width / predictor.intervals.always
-        in_cluster = step.workload.nodes > 1 and step.workload.replicas < step.workload.gpus
-        uncertainty = uncertainty.of_language_model(step.source in predictor.schedule.terms, in_cluster, calibrated)
+    share, known_source = (exposed_ms + extra_ms) / whole.latency_ms, step.source in predictor.schedule.terms
+    uncertainty = predictor.uncertainty(question.setting, whole.host_share, share, known_source)
     return TimedStep(step.time, whole, uncertainty, step.graph)
 
 

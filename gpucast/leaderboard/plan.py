@@ -43,15 +43,24 @@ _LANGUAGE_FITS = (
 )
 # These cannot change the other splits' answers, or their effect is hashed as data and settings.
 _NO_EFFECT = (
-    *("gnn/checkpoint.py", "gnn/checkpoint_v1.py", "gnn/config.py", "gnn/encode.py", "gnn/network_v1.py"),
+    *("gnn/checkpoint.py", "gnn/checkpoint_v1.py", "gnn/checkpoint_v2.py", "gnn/config.py", "gnn/encode.py"),
+    *("gnn/network_v1.py", "training/calibrate.py", "training/device_terms.py", "training/suggest.py"),
     *("training/corpus.py", "training/pool.py", "training/runs.py", "training/state.py", "training/tracking.py"),
     *_LANGUAGE_FITS,
 )
 _AFTER_TRAINING = (
     *("gnn/intervals.py", "gnn/language.py", "gnn/part_times.py", "gnn/predictor.py", "gnn/steps.py"),
     *("training/cases.py", "training/scaling.py", "training/scoring.py"),
+    *("training/factors.py", "training/intervals.py"),
 )
-_HEAD_CODE = ("parallel", "graph/transforms", "hardware/links.py", "hardware/links.csv", "dataset/pairing.py")
+_HEAD_CODE = (
+    "factors.py",
+    "parallel",
+    "graph/transforms",
+    "hardware/links.py",
+    "hardware/links.csv",
+    "dataset/pairing.py",
+)
 _LANGUAGE_CODE = (
     *("graph", "serving", "generation.py", "forecast/footprint.py", "leaderboard/language.py"),
     *("dataset/language_splits.py", *_LANGUAGE_FITS),

@@ -3,10 +3,10 @@
 from gpucast.errors import GpucastError
 from gpucast.generation import Generation
 from gpucast.hardware.device import Device
+from gpucast.serving.head import GenerationHead
 from gpucast.serving.memory import GenerationMemory
 from gpucast.serving.plan import Plan
 from gpucast.serving.rank import Rank, ServedRank, TokenStep
-from gpucast.serving.terms import GenerationHead
 from gpucast.workload import Workload
 
 
@@ -81,7 +81,7 @@ def _about_model(rank: Rank, generation: Generation) -> list[str]:
 
 
 def _about_measurements(head: GenerationHead, device: Device, generation: Generation) -> list[str]:
-    if device.name in head.calibrated_half_widths:
+    if head.is_calibrated(device, generation.engine):
         return []
     if not head.measured:
         return ["This checkpoint has seen no measured generation, so the engine's own costs are assumptions."]

@@ -11,13 +11,14 @@ from gpucast.dataset.splits import Run
 from gpucast.errors import GpucastError
 from gpucast.gnn.config import Config
 from gpucast.gnn.ensemble import Ensemble
-from gpucast.gnn.intervals import fit_intervals
+from gpucast.gnn.intervals import STEP, origins_of
 from gpucast.gnn.network import Network
 from gpucast.gnn.predictor import Predictor
 from gpucast.gnn.scope import Scope
 from gpucast.gnn.vocabulary import Vocabulary
 from gpucast.training.cases import scaling_cases
 from gpucast.training.corpus import Corpus
+from gpucast.training.intervals import fit_intervals
 from gpucast.training.network import train_network
 from gpucast.training.pool import run_all
 from gpucast.training.sampling import row_weights
@@ -69,6 +70,6 @@ def with_intervals(predictor: Predictor, corpus: Corpus, indices: np.ndarray) ->
     both = Corpus(held.rows + strangers, held.graphs * 2)
     answers = answer_rows(predictor, both)
     errors = np.log(answers.step_ms / both.latency_ms)
-    return replace(
-        predictor, intervals=fit_intervals(answers.uncertainty, errors, row_weights(both.rows, _INTERVAL_BALANCE))
-    )
+    weights = row_weights(both.rows, _INTERVAL_BALANCE)
+    intervals = fit_intervals(predictor.intervals, answers.uncertainty, errors, weights, origins_of(STEP))
+    return replace(predictor, intervals=intervals)

@@ -11,25 +11,38 @@ import torch.nn.functional as F
 
 from gpucast.dataset.measurement import Measurement
 from gpucast.errors import GpucastError
+from gpucast.factors import Factors, Origins, kind_of
+from gpucast.generation import Generation
 from gpucast.gnn.generation import (
     GenerationQuestion,
-    Priced,
+    HeadInputs,
     TimedGeneration,
-    answer_priced,
-    doubts,
+    head_answers,
+    head_inputs,
+    head_origins,
     head_times,
-    origin_of,
-    price_generations,
+    uncertainties,
 )
-from gpucast.gnn.intervals import fit_half_widths
+from gpucast.gnn.intervals import Uncertainty, origins_of
 from gpucast.gnn.predictor import Predictor
 from gpucast.gnn.setting import Setting
 from gpucast.graph.recipe import Recipe
-from gpucast.serving.head import Columns, generation_times
+from gpucast.hardware.catalogue import find_device
+from gpucast.serving.head import (
+    FACTORS,
+    TIMES,
+    Columns,
+    GenerationHead,
+    calibration_origin,
+    generation_times,
+    release_origin,
+)
 from gpucast.serving.model import GenerativeModel
-from gpucast.serving.terms import CONSTANTS, PRIOR_DOUBTS, SPREADS, TIMES, Doubt, GenerationHead, Origin
 from gpucast.training import tensors
 from gpucast.training.corpus import Progress
+from gpucast.training.factors import fit
+from gpucast.training.intervals import fit_intervals
+from gpucast.workload import Workload
 
 _ITERATIONS = 150
 _HUBER = 0.03
@@ -39,7 +52,8 @@ _TYPICAL_ERROR = 0.08
 _FIRST_TOKEN_WEIGHT = 0.3
 _UNTUNED_WEIGHT = 0.2  # of a source whose software has terms of its own throughout
 _INTERVAL_FOLDS = 3
-_MEASURED_KINDS = ("source/", "system/", "stack/")
+_INTERVAL_ROWS = 1700  # what all the held-out rows count as, against the priors of the intervals
+_MEASURED_KINDS = "source", "system", "stack"
 
 _models: dict[Recipe, GenerativeModel] = {}  # so that each is divided once, however often its rows are asked about
 
@@ -49,7 +63,7 @@ class GenerationCases:
     """Measured rows with the network's part of their times, which every fit on some of them shares."""
 
     rows: list[Measurement]
-    priced: Priced
+    inputs: HeadInputs
     left_out: Counter[tuple[str, str]] = field(default_factory=Counter)  # by source and reason
 
     def __len__(self) -> int:
@@ -57,7 +71,7 @@ class GenerationCases:
 
     def take(self, indices: Iterable[int]) -> "GenerationCases":
         chosen = [int(index) for index in indices]
-        return GenerationCases([self.rows[index] for index in chosen], self.priced.take(chosen))
+        return GenerationCases([self.rows[index] for index in chosen], self.inputs.take(chosen))
 
 
 def generation_questions(
@@ -80,6 +94,19 @@ def generation_questions(
     return kept, questions, left_out
 
 
+def why_it_cannot_run(row: Measurement) -> str:
+    """Say why the row's model cannot generate as the row says. Nothing is said of a model that cannot be built."""
+    model, reasons = _model(row.recipe), []
+    plain = Setting(find_device("B200"), Workload(precision="bf16")), Generation(prompt_tokens=1, output_tokens=1)
+    for setting, generation in ((Setting.of(row), row.generation or Generation()), plain):
+        try:
+            GenerationQuestion.of(model, setting, generation)
+            break
+        except GpucastError as error:
+            reasons.append(str(error))
+    return reasons[0] if len(reasons) == 1 else ""
+
+
 def _model(recipe: Recipe) -> GenerativeModel:
     if recipe.model.startswith("hf:"):  # its file may have changed
         return GenerativeModel(recipe)
@@ -91,143 +118,117 @@ def generation_cases(
 ) -> GenerationCases:
     """They hold for any predictor that has the networks, the scaling head and the memory overhead of this one."""
     kept, questions, left_out = generation_questions(rows, progress)
-    priced = price_generations(predictor, questions) if questions else Priced([], [], [], Columns({}, {}))
-    return GenerationCases(kept, priced, left_out)
+    inputs = head_inputs(predictor, questions) if questions else HeadInputs([], [], [], Columns({}, {}))
+    return GenerationCases(kept, inputs, left_out)
 
 
 def answer_generations(predictor: Predictor, cases: GenerationCases) -> list[TimedGeneration]:
     """No measured time is read."""
-    return answer_priced(predictor, cases.priced) if cases.rows else []
+    return head_answers(predictor, cases.inputs) if cases.rows else []
 
 
 def with_generation(predictor: Predictor, cases: GenerationCases) -> Predictor:
-    """The predictor with a generation head and its intervals, fitted to these cases alone."""
-    cases = _timed(cases)
-    if not cases.rows:
-        return replace(predictor, generation=GenerationHead())
-    head = fit_head(cases)
-    return replace(predictor, generation=replace(head, intervals=_fit_intervals(cases)))
+    """Return the predictor with a generation head and its intervals, fitted to these cases alone."""
+    cases = cases.take(index for index, row in enumerate(cases.rows) if row.scored_ms or row.first_token_ms)
+    head = _fit_head(cases) if cases.rows else GenerationHead()
+    return replace(predictor, generation=head, intervals=_fit_intervals(predictor.intervals, cases))
 
 
-def fit_head(cases: GenerationCases, iterations: int = _ITERATIONS) -> GenerationHead:
-    """Without its intervals."""
-    origins = list(map(origin_of, cases.priced.questions))
-    names = {name for origin in set(origins) for name in origin.names if not name.startswith("calibration/")}
-    names |= {origin.release_name for origin in origins if origin.release}
-    measured = defaultdict(set)
-    for origin, row in zip(origins, cases.rows, strict=True):
-        if not _is_untuned(origin):
-            measured[row.device.name].add(origin.engine)
-    terms = _fit_terms(GenerationHead(), cases, origins, sorted(names), _row_weights(cases, origins), iterations)
-    return GenerationHead(terms=terms, measured={name: sorted(each) for name, each in sorted(measured.items())})
-
-
-def calibrated_generation(predictor: Predictor, cases: GenerationCases) -> Predictor:
-    """The predictor with terms for each device and engine of a user's own rows, which that user's questions get."""
-    cases = _timed(cases)
-    if not cases.rows:
-        return predictor
+def with_engine_terms(predictor: Predictor, cases: GenerationCases) -> Predictor:
+    """Return the predictor calibrated to these runs, which are of one device and engine and name no source."""
     head = predictor.generation
-    origins = [_as_users(origin_of(question)) for question in cases.priced.questions]
-    names = sorted({name for origin in origins for name in origin.names if name.startswith("calibration/")})
-    head = replace(head, terms={name: term for name, term in head.terms.items() if name not in names})
-    weights = np.full(len(cases), min(1, _ROWS_PER_SOURCE / len(cases)))
-    terms = _fit_terms(head, cases, origins, names, weights, _ITERATIONS)
-    return replace(predictor, generation=replace(head, terms=head.terms | terms))
+    origins = [head_origins(head, question) for question in cases.inputs.questions]
+    row_weights = np.full(len(cases), min(1, _ROWS_PER_SOURCE / len(cases)))
+    factors = _fit_terms(head.factors, cases, origins, row_weights, _ITERATIONS, _calibrations(cases.rows))
+    return replace(predictor, generation=replace(head, factors=factors))
 
 
-def _timed(cases: GenerationCases) -> GenerationCases:
-    return cases.take(index for index, row in enumerate(cases.rows) if row.scored_ms or row.first_token_ms)
+def without_engine_terms(predictor: Predictor, rows: Sequence[Measurement]) -> Predictor:
+    """Return the predictor as it was before any calibration of these runs' devices and engines."""
+    factors = predictor.generation.factors.without(_calibrations(rows).__contains__)
+    return replace(predictor, generation=replace(predictor.generation, factors=factors))
 
 
-def _as_users(origin: Origin) -> Origin:
-    return origin._replace(names=tuple(name for name in origin.names if not name.startswith(_MEASURED_KINDS)))
+def _calibrations(rows: Sequence[Measurement]) -> set[str]:
+    return {calibration_origin(row.device.name, row.generation.engine) for row in rows if row.generation}
 
 
-def _is_untuned(origin: Origin) -> bool:
-    return any(name.startswith("stack/") for name in origin.names)
+def measured_times_ms(rows: Sequence[Measurement]) -> np.ndarray:
+    """Return an array of shape [TIMES, rows], with NaN where a time was not measured."""
+    return np.array([[getattr(row, name) for row in rows] for name in TIMES], float)
 
 
-def _row_weights(cases: GenerationCases, origins: Sequence[Origin]) -> np.ndarray:
+def _fit_head(cases: GenerationCases, iterations: int = _ITERATIONS) -> GenerationHead:
+    questions = cases.inputs.questions
+    releases = {release_origin(each.generation) for each in questions if each.generation.release}
+    head = GenerationHead(factors=Factors(FACTORS, {name: {} for name in releases}))
+    origins = [head_origins(head, question) for question in questions]
+    free = {name for own in set(origins) for name in own if kind_of(name) != "calibration"}
+    measured = defaultdict(set)
+    for question in questions:
+        if not _is_untuned(question):
+            measured[question.setting.device.name].add(question.generation.engine)
+    return GenerationHead(
+        factors=_fit_terms(head.factors, cases, origins, _row_weights(cases), iterations, free),
+        measured={name: sorted(engines) for name, engines in sorted(measured.items())},
+    )
+
+
+def _is_untuned(question: GenerationQuestion) -> bool:
+    return any(kind_of(name) == "stack" for name in head_origins(GenerationHead(), question))
+
+
+def _row_weights(cases: GenerationCases) -> np.ndarray:
     """Sources count alike, since a user's case is no likelier to resemble the largest."""
     sizes = Counter(row.source for row in cases.rows)
     weights = np.array([min(1, _ROWS_PER_SOURCE / sizes[row.source]) for row in cases.rows])
-    return weights * np.where(list(map(_is_untuned, origins)), _UNTUNED_WEIGHT, 1)
-
-
-def _measured_ms(rows: Sequence[Measurement]) -> np.ndarray:
-    """[TIMES, rows], with NaN where a time was not measured."""
-    return np.array([[getattr(row, name) or np.nan for row in rows] for name in TIMES], float)
+    return weights * np.where(list(map(_is_untuned, cases.inputs.questions)), _UNTUNED_WEIGHT, 1)
 
 
 def _fit_terms(
-    head: GenerationHead,
+    factors: Factors,
     cases: GenerationCases,
-    origins: Sequence[Origin],
-    names: list[str],
+    origins: Sequence[Origins],
     row_weights: np.ndarray,
     iterations: int,
-) -> dict[str, dict[str, float]]:
-    """The likeliest values of these terms, on top of those that `head` has."""
-    distinct = {origin: row for row, origin in enumerate(dict.fromkeys(origins))}
-    applies = torch.tensor(np.array([np.isin(names, origin.among(names)) for origin in distinct], float))
-    spreads = [[getattr(SPREADS[name.split("/")[0]], each.group) for each in CONSTANTS.values()] for name in names]
-    spread, start = torch.tensor(np.array(spreads, float)), torch.tensor(head.log_constants(list(distinct)))
-    origin = torch.tensor([distinct[each] for each in origins])
-    columns = Columns(*({name: torch.tensor(each) for name, each in part.items()} for part in cases.priced.columns))
-
-    measured_ms = _measured_ms(cases.rows)
+    free: set[str],
+) -> Factors:
+    columns = Columns(*({name: torch.tensor(each) for name, each in part.items()} for part in cases.inputs.columns))
+    measured_ms = measured_times_ms(cases.rows)
     first, token, whole = np.isfinite(measured_ms)
     # A whole time adds nothing to its two parts.
     counted = np.array([first * np.where(token | whole, _FIRST_TOKEN_WEIGHT, 1), token, whole & ~token])
     weights = torch.tensor(counted * row_weights / _TYPICAL_ERROR)
     log_measured = torch.tensor(np.log(np.nan_to_num(measured_ms, nan=1)))
 
-    scores = torch.zeros_like(spread, requires_grad=True)  # in standard deviations of the priors
-    optimizer = torch.optim.LBFGS([scores], max_iter=iterations, history_size=30, line_search_fn="strong_wolfe")
+    def loss(values: dict[str, torch.Tensor]) -> torch.Tensor:
+        log_times = torch.stack(generation_times(values, columns, tensors)[: len(TIMES)]).log()
+        return (weights * F.smooth_l1_loss(log_times, log_measured, reduction="none", beta=_HUBER)).sum()
 
-    def loss() -> torch.Tensor:
-        optimizer.zero_grad()
-        constants = (start + applies @ (scores * spread)).clip(-30, 30).exp().T.index_select(1, origin)
-        times = generation_times(dict(zip(CONSTANTS, constants, strict=True)), columns, tensors)
-        errors = F.smooth_l1_loss(torch.stack(times[: len(TIMES)]).log(), log_measured, reduction="none", beta=_HUBER)
-        total = (weights * errors).sum() + scores.square().sum() / 2
-        total.backward()
-        return total
-
-    optimizer.step(loss)
-    values = (scores.detach() * spread).numpy().round(4).tolist()
-    return {
-        name: {constant: value for constant, value in zip(CONSTANTS, row, strict=True) if value}
-        for name, row in zip(names, values, strict=True)
-    }
+    return fit(factors, origins, loss, free=free, iterations=iterations).factors
 
 
-def _fit_intervals(cases: GenerationCases) -> dict[str, dict[str, float]]:
-    """From the errors on models that a fit has not seen: once as they are, and once as a user's would be."""
-    folds = np.array([zlib.crc32((row.architecture or repr(row.recipe)).encode()) for row in cases.rows])
+def _fit_intervals(intervals: Factors, cases: GenerationCases) -> Factors:
+    """The errors are those on models that a fit has not seen: once as they are, and once as a user's would be."""
+    folds = np.array([zlib.crc32((row.architecture or repr(row.recipe)).encode()) for row in cases.rows], int)
     folds = np.unique(folds, return_inverse=True)[1] % _INTERVAL_FOLDS
-    reasons, errors, weights = [], [], []
-    every_origin = list(map(origin_of, cases.priced.questions))
-    row_weights = _row_weights(cases, every_origin)
-    is_tuned = ~np.array(list(map(_is_untuned, every_origin)))
+    held_out: dict[str, list[tuple[Uncertainty, float, float]]] = {time: [] for time in TIMES}
+    row_weights, is_tuned = _row_weights(cases), np.array([not _is_untuned(each) for each in cases.inputs.questions])
     for fold in np.unique(folds) if folds.any() else ():
-        (held,) = np.nonzero((folds == fold) & is_tuned)
-        if not len(held):
+        if not (held := np.flatnonzero((folds == fold) & is_tuned)).size:
             continue
-        head, part = fit_head(cases.take(np.flatnonzero(folds != fold)), _ITERATIONS // 3), cases.take(held)
-        own = [every_origin[index] for index in held]
-        for origins in (own, list(map(_as_users, own))):
-            times = head_times(head, part.priced, origins)
-            reasons.append(doubts(head, part.priced, origins, times))
-            errors.append(np.log(np.array(times[: len(TIMES)]) / _measured_ms(part.rows)))
-            weights.append(row_weights[held])
-    if not reasons:
-        return {}
-    intervals = {}
-    for name, log_errors in zip(TIMES, np.concatenate(errors, 1), strict=True):
-        if (known := np.isfinite(log_errors)).any():
-            table, priors = np.concatenate(reasons)[known], np.array(PRIOR_DOUBTS[name])
-            fitted = fit_half_widths(table, log_errors[known], np.concatenate(weights)[known], priors)
-            intervals[name] = dict(zip(Doubt._fields, fitted.tolist(), strict=True))
+        head, part = _fit_head(cases.take(np.flatnonzero(folds != fold)), _ITERATIONS // 3), cases.take(held)
+        measured = [head_origins(head, question) for question in part.inputs.questions]
+        asked = [tuple(name for name in own if kind_of(name) not in _MEASURED_KINDS) for own in measured]
+        for origins in (measured, asked):
+            times = head_times(head, part.inputs, origins)
+            found = uncertainties(head, part.inputs, origins, times)
+            errors = np.log(np.array(times[: len(TIMES)]) / measured_times_ms(part.rows))
+            for time, own in zip(TIMES, errors, strict=True):
+                rows = zip(found[time], own, row_weights[held], strict=True)
+                held_out[time] += [row for row in rows if np.isfinite(row[1])]
+    for time, own_rows in held_out.items():
+        found_errors, weights = np.reshape([row[1:] for row in own_rows], (-1, 2)).T
+        own_uncertainties = [row[0] for row in own_rows]
+        intervals = fit_intervals(intervals, own_uncertainties, found_errors, weights, origins_of(time), _INTERVAL_ROWS)
     return intervals

@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 
 from gpucast.dataset.language_splits import may_be_fitted
 from gpucast.dataset.load import load_generation, load_language_training
+from gpucast.dataset.rows import rows_text
 from gpucast.dataset.splits import Run
 from gpucast.errors import GpucastError
 from gpucast.gnn.checkpoint import INDEX, load_checkpoint, save_checkpoint
@@ -88,7 +89,8 @@ def _with_later_parts(predictor: Predictor, corpus: Corpus) -> Predictor:
         "rows": dict(Counter("operators" if row.is_operator else row.source for row in rows)),
         "left_out": [[source, reason, count] for (source, reason), count in left_out],
     }
-    return replace(with_generation(predictor, generated), summary=predictor.summary | counts)
+    own_rows = rows_text(row for row in rows if row.place)
+    return replace(with_generation(predictor, generated), summary=predictor.summary | counts, training_rows=own_rows)
 
 
 def _on_everything(corpus: Corpus, run: Run) -> Run:

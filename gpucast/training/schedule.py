@@ -12,7 +12,7 @@ import torch
 
 from gpucast.dataset.language_splits import EXTRA_SUBSETS, subset_of
 from gpucast.dataset.measurement import Measurement
-from gpucast.gnn.intervals import LANGUAGE_REASONS, fit_intervals
+from gpucast.gnn.intervals import DIVIDED
 from gpucast.gnn.predictor import Predictor
 from gpucast.gnn.scope import style
 from gpucast.gnn.steps import Question, TimedStep, finished_step, rank_steps
@@ -23,6 +23,7 @@ from gpucast.parallel.rank import RankStep
 from gpucast.parallel.schedule import link_constants, scheduled_steps, timeline
 from gpucast.training import tensors
 from gpucast.training.corpus import Corpus
+from gpucast.training.intervals import fit_intervals
 from gpucast.training.scoring import Answers
 from gpucast.training.tensors import to_tensors
 
@@ -186,5 +187,5 @@ def _with_intervals(predictor: Predictor, cases: Sequence[Case]) -> Predictor:
         steps += _timed(stranger, own)
     errors = np.log([step.whole.latency_ms / case.row.latency_ms for step, case in zip(steps, asked, strict=True)])  # type: ignore[operator]
     uncertainty = [step.uncertainty for step in steps]
-    intervals = fit_intervals(uncertainty, errors, _row_weights(asked), predictor.intervals, LANGUAGE_REASONS)
+    intervals = fit_intervals(predictor.intervals, uncertainty, errors, _row_weights(asked), DIVIDED)
     return replace(predictor, intervals=intervals)

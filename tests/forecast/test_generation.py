@@ -28,6 +28,16 @@ def model(tmp_path_factory):
     return config_file(tmp_path_factory.mktemp("model"))
 
 
+@pytest.mark.parametrize("load", [{"concurrency": 2048}, {"concurrency": 8}, {"batch": 4}, {"batch": 2048}])
+@pytest.mark.parametrize("output_tokens", [1, 2, 256])
+def test_the_first_tokens_interval_lies_before_that_of_the_whole_request(model, load, output_tokens):
+    p = predict_generation(model, gpu="rtx4090", output_tokens=output_tokens, **load)
+    for first_ms, whole_ms in zip(p.first_token_range_ms, p.latency_range_ms, strict=True):
+        assert first_ms <= whole_ms
+        if p.first_token_ms == p.latency_ms:
+            assert first_ms == pytest.approx(whole_ms)
+
+
 def test_an_answer_adds_up_and_states_what_it_assumed(model):
     p = predict_generation(model, gpu="H100", gpus=2, prompt_tokens=500, output_tokens=100, batch=4, prices=PRICES)
     assert isinstance(p, gpucast.GenerationPrediction)

@@ -8,7 +8,7 @@ import pytest
 from toy_language_rows import WIDTHS, generation_row
 
 from gpucast.gnn.checkpoint import load_checkpoint, save_checkpoint
-from gpucast.serving.terms import GenerationHead
+from gpucast.serving.head import GenerationHead
 from gpucast.training.generation import answer_generations, generation_cases, with_generation
 
 

@@ -48,6 +48,8 @@ def test_training_learns_and_logs_to_csv_and_offline_wandb(cli, data, tmp_path):
         assert f"{part}_mape_by_source/builtin".encode() in record.read_bytes()
         assert list(record.parent.rglob(f"{part}_predicted_against_measured*.png"))
     corpus = build_corpus(load_measurements([str(data)]))
+    (kept,) = tmp_path.glob("training-*.jsonl")
+    assert load_measurements([str(kept)]) == corpus.rows
     step_ms = answer_rows(load_checkpoint(tmp_path), corpus).step_ms
     assert np.median(np.abs(step_ms / corpus.latency_ms - 1)) < 0.25
 

@@ -10,7 +10,7 @@ import gpucast
 from gpucast.dataset.language_models import decoder_recipe, training_workload
 from gpucast.dataset.measurement import Measurement
 from gpucast.gnn.checkpoint import load_checkpoint, save_checkpoint
-from gpucast.gnn.intervals import LANGUAGE_REASONS
+from gpucast.gnn.intervals import DIVIDED
 from gpucast.gnn.steps import step_warnings
 from gpucast.graph.recipe import Recipe
 from gpucast.hardware.catalogue import find_device
@@ -77,7 +77,9 @@ def test_a_user_gets_the_typical_framework_and_a_slow_one_keeps_its_own_terms():
 def test_the_fit_is_scored_by_the_equations_that_predict():
     ours, theirs = answer_cases(taught(), cases()), answer_rows(taught(), corpus())
     assert np.stack(ours[:3]) == pytest.approx(np.stack(theirs[:3]), rel=1e-5)
-    assert np.array(ours.uncertainty) == pytest.approx(np.array(theirs.uncertainty), abs=1e-4)
+    for own, other in zip(ours.uncertainty, theirs.uncertainty, strict=True):
+        assert own.origins == other.origins
+        assert own.reasons == pytest.approx(other.reasons, abs=1e-4)
 
 
 def test_scaling_is_measured_against_the_answer_for_one_gpu():
@@ -130,7 +132,7 @@ def test_a_checkpoint_keeps_the_schedule(tmp_path):
     save_checkpoint(taught(), tmp_path)
     loaded = load_checkpoint(tmp_path)
     assert (loaded.schedule, loaded.intervals) == (taught().schedule, taught().intervals)
-    assert all(getattr(loaded.intervals, name) > 0 for name in LANGUAGE_REASONS)
+    assert set(DIVIDED) <= set(loaded.intervals.terms)
     index = tmp_path / "checkpoint.json"
     index.write_text(index.read_text().replace('"matmul_factor"', '"later_factor"', 1))
     with pytest.raises(gpucast.GpucastError, match="later_factor"):

@@ -79,8 +79,8 @@ class GenerationForecaster:
 
     def _warnings(self, request: GenerationRequest, timed: TimedGeneration, price: float | None) -> list[str]:
         device, workload, head = request.placed.device, request.placed.workload, self.predictor.generation
-        found = node_warnings(request.placed)
-        if head.measured and device.name not in head.measured and device.name not in head.calibrated_half_widths:
+        found, is_calibrated = node_warnings(request.placed), head.is_calibrated(device, request.generation.engine)
+        if head.measured and device.name not in head.measured and not is_calibrated:
             known = device.name in self.predictor.scope.devices
             basis = "its other measurements" if known else "its spec sheet"
             found.append(f"No generation was measured on the {device.name}: this comes from {basis} and other GPUs.")
@@ -88,7 +88,7 @@ class GenerationForecaster:
             found.append(f"The {device.name} has no bfloat16 matrix units, so this assumes slow emulation.")
         if request.asks_16_bit_weights and timed.weights:
             found.append(f"The model's config names quantised weights, so they stay {timed.weights}.")
-        if timed.limit == "host" and not workload.host_is_given and device.name not in head.calibrated_half_widths:
+        if timed.limit == "host" and not workload.host_is_given and not is_calibrated:
             found.append(
                 "The host's CPU limits each token, and hosts differ by a factor of 2 or more. "
                 "If you know yours, give `host`: fast, slow or a factor."

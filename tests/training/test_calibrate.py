@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import gpucast
 from gpucast.dataset.load import load_measurements
 from gpucast.gnn.checkpoint import PACKAGED, load_checkpoint
 from gpucast.profiling.plan import make_plan
+from gpucast.training.calibrate import calibration_rows
 from gpucast.training.corpus import build_corpus
 from gpucast.training.scoring import answer_rows
 
@@ -75,6 +77,58 @@ def test_too_few_rows_and_a_trained_checkpoint_in_the_way_are_refused(cli, tmp_p
     path.write_text("model,gpu,batch,latency_ms\nresnet18,t4,64,70\n")
     assert "needs 4 timed rows" in cli("calibrate", path, "--out", tmp_path / "mine")[2]
     assert "holds a trained checkpoint" in cli("calibrate", path, "--out", PACKAGED)[2]
+
+
+def step_table(path, gpu, batches=(16, 32, 64, 128), extra=()):
+    """The times are made up: the packaged checkpoint's own, 1.3 times as long."""
+    times = {batch: 1.3 * gpucast.predict("resnet18", gpu=gpu, batch=batch).latency_ms for batch in batches}
+    lines = [f"resnet18,{gpu},{batch},{ms},," for batch, ms in times.items()]
+    path.write_text("\n".join(["model,gpu,batch,latency_ms,gpus,link", *lines, *extra]))
+    return path
+
+
+def test_rows_that_come_in_two_calls_give_what_they_give_in_one(cli, tmp_path):
+    tables = [step_table(tmp_path / f"{gpu}.csv", gpu) for gpu in ("t4", "l4")]
+    tables.append(step_table(tmp_path / "more.csv", "t4", (4, 8)))
+    for table in tables:
+        assert cli("calibrate", table, "--out", tmp_path / "apart")[0] == 0
+    assert cli("calibrate", *tables[::-1], "--out", tmp_path / "together")[0] == 0
+    for gpu in ("t4", "l4"):
+        apart, together = (
+            gpucast.predict("resnet18", gpu=gpu, batch=48, checkpoint=tmp_path / each) for each in ("apart", "together")
+        )
+        assert apart.latency_range_ms == pytest.approx(together.latency_range_ms, rel=1e-4)
+        assert apart.latency_ms == pytest.approx(1.3 * gpucast.predict("resnet18", gpu=gpu, batch=48).latency_ms, 0.05)
+    assert len(calibration_rows(tmp_path / "apart")) == 10
+
+
+def test_a_calibration_without_rows_is_added_to_and_never_replaced(cli, tmp_path):
+    mine = shutil.copytree(Path(__file__).parents[1] / "compat" / "calibrated-v1", tmp_path / "mine")
+    before = gpucast.predict("resnet18", gpu="RTX-A6000", checkpoint=mine)
+    table = step_table(tmp_path / "times.csv", "t4")
+    assert "Leave --checkpoint out" in cli("calibrate", table, "--checkpoint", PACKAGED, "--out", mine)[2]
+    assert cli("calibrate", table, "--out", mine)[0] == 0
+    assert gpucast.predict("resnet18", gpu="RTX-A6000", checkpoint=mine) == before
+    assert list(load_checkpoint(mine).calibrations) == ["RTX-A6000", "T4"]
+    assert cli("calibrate", step_table(table, "RTX-A6000"), "--out", mine)[0] == 0
+    assert "does not hold the measurements of the RTX-A6000" in cli("calibrate", mine, "--out", tmp_path / "new")[2]
+
+
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        ("resnet18,t4,8192,9000,,", "does not fit on the T4"),
+        ("resnet18,t4,64,70000,,", "cannot have a latency_ms of 70000"),
+        ("resnet18,t4,256,0.25,,", "cannot take 0.25 ms"),
+        ("resnet18,t4,64,70,2,nvlink", "NVLink"),
+    ],
+)
+def test_a_step_that_cannot_have_happened_is_refused_by_its_line(cli, tmp_path, line, reason):
+    code, _, error = cli("calibrate", step_table(tmp_path / "times.csv", "t4", extra=[line]), "--out", tmp_path / "out")
+    assert code == 2
+    assert "times.csv, line 6: " in error
+    assert reason in error
+    assert not (tmp_path / "out").exists()
 
 
 def test_the_suggested_plan_is_twenty_varied_cases_that_the_crawler_reads(cli, tmp_path):

@@ -1,0 +1,46 @@
+"""Fit the weights of the intervals to held-out errors."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from gpucast.factors import Factors
+from gpucast.gnn.intervals import COVERAGE, Reasons, Uncertainty
+from gpucast.training.factors import fit
+
+# The held-out steps come from few GPUs and sources, so weights that trust them more than this overfit them.
+_EFFECTIVE_STEPS = 17
+
+
+def fit_intervals(
+    intervals: Factors,
+    uncertainties: Sequence[Uncertainty],
+    log_errors: np.ndarray,
+    row_weights: np.ndarray,
+    free: Sequence[str],
+    effective_rows: float = _EFFECTIVE_STEPS,
+) -> Factors:
+    """Fit some origins' weights anew, by quantile regression of the absolute error.
+
+    Args:
+        intervals: The weights so far.
+        uncertainties: That of each row.
+        log_errors: The logarithm of each row's predicted over its measured value.
+        row_weights: How much each row counts against the others.
+        free: The origins to fit.
+        effective_rows: How much all the rows together count against the priors.
+    """
+    intervals = intervals.without(set(free).__contains__)
+    if not len(uncertainties):
+        return intervals
+    reasons = torch.tensor(np.array([each.reasons for each in uncertainties], float))
+    errors, shares = torch.tensor(np.abs(log_errors) + 1e-6), torch.tensor(row_weights / row_weights.sum()).double()
+
+    def loss(weights: dict[str, torch.Tensor]) -> torch.Tensor:
+        half_widths = (reasons * torch.stack([weights[name] for name in Reasons._fields], 1)).norm(dim=1)
+        # The logarithm keeps the rows with wide intervals from outvoting those with narrow ones.
+        excess = (errors / half_widths).log()
+        return effective_rows * shares @ torch.maximum(COVERAGE * excess, (COVERAGE - 1) * excess)
+
+    return fit(intervals, [each.origins for each in uncertainties], loss, free=free).factors
