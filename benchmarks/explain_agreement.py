@@ -17,8 +17,8 @@ from torch import nn
 import gpucast
 from gpucast.graph.models.load import load_model
 from gpucast.graph.recipe import Recipe
-from gpucast.graph.trace.loss import training_loss
-from gpucast.graph.trace.trees import map_tensors
+from gpucast.graph.trace.structural_copy import map_tensors
+from gpucast.graph.trace.training import training_loss
 from gpucast.profiling.inventory import take_inventory
 from gpucast.profiling.roofs import describe_device
 from gpucast.profiling.target import Target

@@ -9,7 +9,7 @@ from gpucast.graph.models.architectures import match_architecture
 Library = Literal["any", "timm", "torchvision", "hf", "transformers", "op", "factory"]
 _PREFIXES = ("timm", "torchvision", "hf", "transformers", "op")
 # Measurements keep the name that they were stored with, which is also their key in the splits.
-_MOVED = {"gpucast.graph.zoo:cifar_resnet18": "gpucast.graph.models.zoo:cifar_resnet18"}
+_MOVED = {"gpucast.graph.zoo:cifar_resnet18": "gpucast.graph.models.torchvision_models:cifar_resnet18"}
 
 
 def split_name(model: str) -> tuple[Library, str]:

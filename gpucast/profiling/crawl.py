@@ -17,7 +17,7 @@ from gpucast.profiling import processor
 from gpucast.profiling.bench import Bench
 from gpucast.profiling.case import Case, CaseResult
 from gpucast.profiling.journal import Journal
-from gpucast.profiling.plan import Plan
+from gpucast.profiling.plan import CrawlPlan
 from gpucast.profiling.target import Inventory, Target
 from gpucast.profiling.worker import OutOfTime
 from gpucast.workload import Timing
@@ -48,7 +48,7 @@ class Crawl:
     """The cases still to do on each kind of device, and the way from an outcome to the journal."""
 
     def __init__(
-        self, plan: Plan, journal: Journal, on_row: Callable[[Tally, Case, CaseResult], None], retry: bool = False
+        self, plan: CrawlPlan, journal: Journal, on_row: Callable[[Tally, Case, CaseResult], None], retry: bool = False
     ) -> None:
         self.plan = plan
         self.tally = Tally()

@@ -1,4 +1,4 @@
-"""Bring a model to its device. It is cast and sharded first, since it may fit only after that."""
+"""Bring a model to its device and choose its kernels. It is cast and sharded first, since it may fit only then."""
 
 import contextlib
 from typing import Any
@@ -10,12 +10,13 @@ from gpucast.errors import GpucastError
 from gpucast.graph.models.load import load_model
 from gpucast.graph.names import split_name
 from gpucast.graph.prepare import prepare, step_dtype
-from gpucast.graph.trace import lightning_step
-from gpucast.graph.trace.capture import followed_fidelities
+from gpucast.graph.trace.capture import followed_details
 from gpucast.graph.trace.example import Example
-from gpucast.graph.trace.step import Fidelity
-from gpucast.graph.trace.trees import map_tensors
+from gpucast.graph.trace.step import Detail
+from gpucast.graph.trace.structural_copy import map_tensors
+from gpucast.graph.trace.training import has_training_step, silence_logging, training_step
 from gpucast.profiling.case import Case
+from gpucast.workload import Precision
 
 
 def load_placed(case: Case, device: torch.device) -> tuple[nn.Module, tuple, dict[str, Any]]:
@@ -25,11 +26,11 @@ def load_placed(case: Case, device: torch.device) -> tuple[nn.Module, tuple, dic
     training = workload.mode == "train" or not case.recipe.eval_mode
     if module.training != training:  # or else layers that the user has put in the other mode stay so
         module.train(training)
-    fidelities = _fidelities(Example(module, args, kwargs, batch_dim=case.recipe.batch_dim), case)
-    lightning_step.silence_logging(module)
-    if "training_step" in fidelities:
+    details = _details(Example(module, args, kwargs, batch_dim=case.recipe.batch_dim), case)
+    silence_logging(module)
+    if "training_step" in details:
         module = _TrainingStep(module)
-    own_dtypes = "own_dtypes" in fidelities
+    own_dtypes = "own_dtypes" in details
 
     def convert(tensor: Tensor) -> Tensor:
         tensor = tensor.to(step_dtype(tensor.dtype, workload.numerics, own_dtypes, is_input=True))
@@ -69,12 +70,12 @@ def _load(case: Case, device: torch.device) -> tuple[nn.Module, tuple, dict[str,
         return load_model(case.recipe, workload.batch * workload.mesh.threads, str(device), workload.mode == "train")
 
 
-def _fidelities(example: Example, case: Case) -> set[Fidelity]:
+def _details(example: Example, case: Case) -> set[Detail]:
     """Where a user's module can be run in two ways, a trace tells which of them `predict` prices."""
     is_own = split_name(case.recipe.model)[0] == "factory"
-    if is_own and (example.mixes_dtypes or lightning_step.has_training_step(example.module)):
+    if is_own and (example.mixes_dtypes or has_training_step(example.module)):
         with contextlib.suppress(GpucastError):  # a model that cannot be predicted can still be timed
-            return followed_fidelities(example, case.workload)
+            return followed_details(example, case.workload)
     return set()
 
 
@@ -86,8 +87,19 @@ class _TrainingStep(nn.Module):
         self.module = module
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return lightning_step.training_step(self.module, args, kwargs)
+        return training_step(self.module, args, kwargs)
 
 
 def _channels_last(tensor: Tensor) -> Tensor:
     return tensor.to(memory_format=torch.channels_last) if tensor.dim() == 4 else tensor
+
+
+def configure_kernels(precision: Precision, attention: str = "fused") -> None:
+    """Set every switch, since a worker keeps them from one case to the next."""
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cuda.matmul.allow_tf32 = precision.tf32_matmuls
+    torch.backends.cudnn.allow_tf32 = precision.tf32_convolutions
+    cuda = torch.backends.cuda
+    for enable in (cuda.enable_flash_sdp, cuda.enable_mem_efficient_sdp, cuda.enable_cudnn_sdp):
+        enable(attention != "explicit")
+    cuda.allow_fp16_bf16_reduction_math_sdp(attention != "fused")

@@ -19,8 +19,7 @@ from gpucast.graph.recipe import Recipe
 from gpucast.io.lists import split_list
 from gpucast.io.settings import SETTINGS_SUFFIXES, check_keys, read_settings
 from gpucast.io.tables import column_name
-from gpucast.profiling.case import CASE_KEYWORDS, REQUEST_KEYWORDS, Case, Limits
-from gpucast.profiling.runnable import make_case
+from gpucast.profiling.case import CASE_KEYWORDS, REQUEST_KEYWORDS, Case, Limits, make_case
 from gpucast.profiling.target import Target, parse_target
 from gpucast.profiling.worker import WorkerFailure, Workers
 from gpucast.schema import Keyword
@@ -46,7 +45,7 @@ _TAKEN_BY = {
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Plan:
+class CrawlPlan:
     cases: tuple[Case, ...]
     target: Target
     limits: Limits
@@ -55,7 +54,7 @@ class Plan:
     source: str
 
 
-def make_plan(flags: Mapping[str, Any], path: Path | None = None) -> Plan:
+def make_plan(flags: Mapping[str, Any], path: Path | None = None) -> CrawlPlan:
     """The cases to measure, and where and for how long. The time that `total_seconds` allows starts now.
 
     Args:
@@ -80,7 +79,7 @@ def make_plan(flags: Mapping[str, Any], path: Path | None = None) -> Plan:
     cases: dict[Case, None] = {}
     for group in written.get("group") or [{}]:
         cases |= dict.fromkeys(_expand(written | group | given, limits, deadline_s, room=MAX_CASES - len(cases)))
-    return Plan(
+    return CrawlPlan(
         cases=tuple(sorted(cases, key=lambda case: case.processes)),
         target=target,
         limits=limits,

@@ -10,8 +10,8 @@ from functools import partial
 import torch
 from torch.nn import functional
 
-from gpucast.graph.trace import torch_private
-from gpucast.profiling.backends import configure_kernels
+from gpucast.graph.ops import torch_private
+from gpucast.profiling.placement import configure_kernels
 from gpucast.profiling.roofs import Roof, TimedLayer
 from gpucast.profiling.target import Target
 from gpucast.profiling.timer import TimerResult, clock_for, time_step

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,11 +10,11 @@ import torch
 from torch import Tensor, nn, optim
 
 from gpucast.errors import GpucastError
-from gpucast.graph.trace.loss import training_loss
-from gpucast.graph.trace.trees import tensors_in
-from gpucast.profiling.backends import configure_kernels
+from gpucast.generation import Generation
+from gpucast.graph.trace.structural_copy import tensors_in
+from gpucast.graph.trace.training import training_loss
 from gpucast.profiling.case import Case
-from gpucast.profiling.placement import load_placed
+from gpucast.profiling.placement import configure_kernels, load_placed
 from gpucast.profiling.timer import Mark
 
 _LEARNING_RATE = 1e-6  # so small that the weights hardly move over any number of repeats
@@ -161,3 +162,48 @@ def _is_finite(weight: Tensor) -> bool:
     """By a sum, since `isfinite` would need memory that a step which only just fits does not leave."""
     shard = weight.to_local() if hasattr(weight, "to_local") else weight
     return bool(shard.detach().sum(dtype=torch.float32).isfinite())
+
+
+class GenerationStep:
+    """A callable batch of requests. Its phase "prefill" ends with the first token, and "decode" with the last."""
+
+    def __init__(self, case: Case, generation: Generation, device: torch.device) -> None:
+        torch.manual_seed(0)
+        self._generation = generation
+        # At its full length, so that a model with too few positions is refused.
+        recipe = replace(case.recipe, seq_len=generation.prompt_tokens + generation.output_tokens - 1)
+        self._model: Any
+        self._model, _, inputs = load_placed(Case(recipe, case.workload), device)
+        if not self._model.can_generate():
+            raise GpucastError(f"{type(self._model).__name__} generates no tokens. Choose another head.")
+        configure_kernels(case.workload.numerics, case.recipe.attention)
+        main = self._model.main_input_name
+        if main == "input_ids":
+            prompt = inputs[main][:, -generation.prompt_tokens :].contiguous()
+            self._inputs = {main: prompt, "attention_mask": torch.ones_like(prompt)}
+        else:  # the encoder takes a sound or an image, and the prompt is the decoder's
+            prompt = inputs["decoder_input_ids"][:, -generation.prompt_tokens :].contiguous()
+            self._inputs = {main: inputs[main], "decoder_input_ids": prompt}
+        settings = self._model.generation_config
+        settings.eos_token_id = None  # every request runs to its last token
+        settings.decoder_start_token_id = settings.decoder_start_token_id or 0
+
+    def __call__(self, mark: Mark) -> None:
+        passes = 0
+
+        def count(*_: object) -> None:
+            nonlocal passes
+            passes += 1
+            if passes == 2:
+                mark("prefill")
+
+        tokens = self._generation.output_tokens
+        with self._model.register_forward_pre_hook(count):
+            self._model.generate(**self._inputs, max_new_tokens=tokens, do_sample=False, num_beams=1, use_cache=True)
+        mark("decode" if passes > 1 else "prefill")
+        if passes != tokens:
+            raise GpucastError(f"{type(self._model).__name__} made {passes:,} passes for {tokens:,} tokens.")
+
+    def lasting_tensors(self) -> Iterator[Tensor]:
+        """What stays in memory between batches."""
+        yield from (*self._model.parameters(), *self._model.buffers(), *self._inputs.values())

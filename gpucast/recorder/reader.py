@@ -50,7 +50,7 @@ class _Thread:
 
 
 @dataclass(kw_only=True, eq=False)
-class _Source:
+class _ProcessLog:
     """One process while its lines are read."""
 
     index: int
@@ -75,7 +75,7 @@ class _OpenSpan:
 
 class _Log:
     def __init__(self) -> None:
-        self.sources: dict[str, _Source] = {}
+        self.sources: dict[str, _ProcessLog] = {}
         self.warnings: list[str] = []
         self._paths = {(-1, ""): ROOT}
         self._depths = [0]
@@ -123,7 +123,7 @@ class _Log:
     def _add_source(self, fields: dict[str, Any], path: Path) -> None:
         check_version(fields[MARK], VERSION, path)
         rank, start_s = fields["rank"], _number(fields["time"])
-        source = _Source(
+        source = _ProcessLog(
             index=len(self.sources),
             process=Process(host=str(fields["host"]), pid=int(fields["pid"]), rank=None if rank is None else int(rank)),
             ancestors=list(fields["ancestors"]),
@@ -133,7 +133,7 @@ class _Log:
         )
         self.sources.setdefault(fields["process"], source)
 
-    def _begin(self, source: _Source, fields: dict[str, Any], time_s: float) -> None:
+    def _begin(self, source: _ProcessLog, fields: dict[str, Any], time_s: float) -> None:
         name, used, thread_id = fields["name"] + "", _used(fields), _number(fields["thread"])
         span, parent = len(self._span_paths), source.spans.get(fields["parent"])
         if fields["begin"] in source.spans:
@@ -154,7 +154,7 @@ class _Log:
         thread.events += 1
         thread.leaves[span] = time_s, used, thread.events
 
-    def _end(self, source: _Source, fields: dict[str, Any], time_s: float) -> None:
+    def _end(self, source: _ProcessLog, fields: dict[str, Any], time_s: float) -> None:
         span, used = source.spans[fields["end"]], _used(fields)
         on_its_thread = source.threads.get(fields["thread"]) is self._open[span].thread
         ending = self._open.pop(span)
@@ -188,7 +188,7 @@ class _Log:
             self._depths.append(self._depths[parent] + 1)
         return self._paths[parent, name]
 
-    def to_run(self, name: str, sources: list[_Source]) -> Recording:
+    def to_run(self, name: str, sources: list[_ProcessLog]) -> Recording:
         _find_samplers(sources)
         for source in sources:
             for thread in source.threads.values():
@@ -235,9 +235,9 @@ class _Log:
         )
 
 
-def _split_runs(sources: list[_Source]) -> list[list[_Source]]:
+def _split_runs(sources: list[_ProcessLog]) -> list[list[_ProcessLog]]:
     """Processes that overlap in time are one run. So are short-lived ranks that just miss each other."""
-    overlapping: list[list[_Source]] = []
+    overlapping: list[list[_ProcessLog]] = []
     end_s = -math.inf
     for source in sorted(sources, key=lambda source: source.start_s):
         if not overlapping or (source.sampled and source.start_s > end_s):
@@ -245,7 +245,7 @@ def _split_runs(sources: list[_Source]) -> list[list[_Source]]:
         overlapping[-1].append(source)
         end_s = max(end_s, source.last_s)
 
-    def ranks(group: list[_Source]) -> set[int]:
+    def ranks(group: list[_ProcessLog]) -> set[int]:
         return {source.process.rank or 0 for source in group}
 
     runs = overlapping[:1]
@@ -257,7 +257,7 @@ def _split_runs(sources: list[_Source]) -> list[list[_Source]]:
     return runs
 
 
-def _find_samplers(sources: list[_Source]) -> None:
+def _find_samplers(sources: list[_ProcessLog]) -> None:
     """Give each process the outermost sampler above it, so that a tree within a tree is not counted twice."""
     samplers: dict[tuple[str, int], int] = {}
     ends: dict[tuple[int, int], list[float]] = {}

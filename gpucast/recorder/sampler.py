@@ -15,8 +15,7 @@ from typing import Any
 
 import psutil
 
-from gpucast.recorder.counters import ProcessTree
-from gpucast.recorder.gpus import Gpus
+from gpucast.recorder.counters import Gpus, ProcessTree
 from gpucast.recorder.log import append, line, open_log
 
 # Of one core. A large tree costs more to read, and is then sampled less often. The first samples are

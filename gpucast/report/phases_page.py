@@ -8,8 +8,8 @@ from matplotlib.patches import Patch
 
 from gpucast.forecast.summary import duration
 from gpucast.io.printable import printable
+from gpucast.recorder.attribution import resource_series
 from gpucast.recorder.recording import Recording
-from gpucast.recorder.series import resource_series
 from gpucast.recorder.tree import Part
 from gpucast.report.page import LIMIT_COLOURS, inline_figure, new_figure, render_page
 from gpucast.report.phases import phase_columns, phase_note

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from gpucast.recorder.attribution import resource_series
 from gpucast.recorder.recording import ROOT, Recording
-from gpucast.recorder.series import resource_series
 from gpucast.recorder.tree import Part
 
 _MOST_TRACKS = 64  # per thread

@@ -14,7 +14,7 @@ from gpucast.graph.build import build_graph, graph_key
 from gpucast.graph.models.load import load_model
 from gpucast.graph.models.vision import list_models
 from gpucast.graph.recipe import Recipe
-from gpucast.graph.trace.loss import training_loss
+from gpucast.graph.trace.training import training_loss
 from gpucast.workload import Workload
 
 SMALL = Recipe(model="test_resnet")

@@ -9,7 +9,7 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils.checkpoint import checkpoint
 
 from gpucast.graph.memory import Lifetimes
-from gpucast.graph.trace.loss import training_loss
+from gpucast.graph.trace.training import training_loss
 
 
 def mlp(depth=4, activation=nn.ReLU, width=256):

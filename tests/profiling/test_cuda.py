@@ -8,9 +8,9 @@ import torch
 
 from gpucast.hardware.catalogue import find_device
 from gpucast.profiling import roofs
-from gpucast.profiling.memory import cuda_peak_bytes
+from gpucast.profiling.measure import cuda_peak_bytes
 from gpucast.profiling.timer import CudaClock
-from gpucast.recorder.gpus import Gpus
+from gpucast.recorder.counters import Gpus
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 GPU = torch.device("cuda", 0)

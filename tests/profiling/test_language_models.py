@@ -13,15 +13,14 @@ from gpucast.generation import Generation
 from gpucast.graph.build import build_graph
 from gpucast.graph.memory import Lifetimes
 from gpucast.graph.recipe import Recipe
-from gpucast.profiling.backends import configure_kernels
-from gpucast.profiling.case import Case
+from gpucast.profiling.case import Case, make_case
 from gpucast.profiling.crawl import Crawl
-from gpucast.profiling.generating import GenerationStep
 from gpucast.profiling.inventory import take_inventory
 from gpucast.profiling.journal import open_journal
 from gpucast.profiling.measure import measure
+from gpucast.profiling.placement import configure_kernels
 from gpucast.profiling.plan import make_plan
-from gpucast.profiling.runnable import make_case
+from gpucast.profiling.step import GenerationStep
 from gpucast.profiling.target import Target
 from gpucast.profiling.worker import Workers
 from gpucast.workload import Precision, Workload

@@ -10,8 +10,7 @@ from gpucast import GpucastError
 from gpucast.graph.build import build_graph
 from gpucast.graph.recipe import Recipe
 from gpucast.profiling.case import Case
-from gpucast.profiling.measure import measure
-from gpucast.profiling.memory import cpu_peak_bytes
+from gpucast.profiling.measure import cpu_peak_bytes, measure
 from gpucast.profiling.step import ModelStep
 from gpucast.profiling.target import Target
 from gpucast.workload import Workload

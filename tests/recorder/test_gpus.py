@@ -9,7 +9,7 @@ import pynvml
 import pytest
 from recordings import made_up
 
-from gpucast.recorder.gpus import Gpus
+from gpucast.recorder.counters import Gpus
 from gpucast.recorder.reader import read_run
 
 NO_SUCH_PID = 2**22 + 1

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from gpucast.errors import GpucastError
 from gpucast.graph.backend import Backend
-from gpucast.graph.batching import PROBE_BATCH, NotAffine
 from gpucast.graph.generation.engine import only
 from gpucast.graph.generation.lengths import SPACING, have_one_structure
 from gpucast.graph.generation.traces import DECODER_START_TOKENS, Facts, Traces
 from gpucast.graph.ir import Graph, Storage
 from gpucast.graph.models.load import load_transformer
+from gpucast.graph.ops.calls import PROBE_BATCH, NotAffine
 from gpucast.graph.recipe import Recipe
 from gpucast.graph.trace.example import Example, Inputs
 from gpucast.graph.trace.step import Trace

@@ -9,12 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from gpucast.errors import GpucastError, check_count
-from gpucast.graph.models.boxes import diagonal_boxes
 from gpucast.graph.models.hf_config import nested_configs
 from gpucast.graph.models.hf_images import Image, find_image
 from gpucast.graph.recipe import Recipe
 from gpucast.graph.trace.batch_dims import MAX_LISTED_IMAGES
-from gpucast.graph.trace.example import Example
+from gpucast.graph.trace.example import Example, diagonal_boxes
 
 DEFAULT_SEQ_LEN = 512  # for a model without a limit
 MAX_OWN_SEQ_LEN = 4096

@@ -19,8 +19,8 @@ from gpucast.graph.models.weightless import build_weightless
 from gpucast.graph.names import split_name
 from gpucast.graph.recipe import Recipe
 from gpucast.graph.trace.batch_dims import with_batch
-from gpucast.graph.trace.capture import undisturbed
 from gpucast.graph.trace.example import Example
+from gpucast.graph.trace.undisturbed import undisturbed
 
 _LARGE_SIZE = 1024  # past this, even a table of positions can take gigabytes
 # timm and transformers change settings of the process while they build, and transformers imports its parts on demand.
@@ -76,9 +76,9 @@ def _example(recipe: Recipe, batch: int, device: str, training: bool, build: Cal
 
         return hf_inputs.example(model, recipe, batch, device, training)
     with _library_lock:
-        zoo, name = vision.resolve(library, name)
-        model = build(zoo.build, name, recipe, device)
-    args = zoo.inputs(name, model, recipe, batch, device, training)
+        source, name = vision.resolve(library, name)
+        model = build(source.build, name, recipe, device)
+    args = source.inputs(name, model, recipe, batch, device, training)
     warnings = (f"{recipe.model} takes images, so seq_len has no effect.",) if recipe.seq_len else ()
     return Example(model, args, {}, recipe.model, stand_in=True, warnings=warnings, eval_mode=recipe.eval_mode)
 

@@ -13,6 +13,8 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
+from gpucast.graph.blame import is_installed
+
 _NEVER_RELOADED = frozenset({*sys.stdlib_module_names, "__main__", "gpucast", "torch"})
 _lock = threading.RLock()  # sys.modules and sys.path belong to all threads
 _staying = contextlib.ExitStack()
@@ -91,7 +93,7 @@ class Project:
             added = [entry for entry in sys.path if entry not in path]
             self._first += [entry for entry in added if entry not in self._first + self._last]
             # A library that has just been imported may need what it added.
-            sys.path[:] = [*path, *(entry for entry in added if _is_installed(entry))]
+            sys.path[:] = [*path, *(entry for entry in added if is_installed(entry))]
             sys.argv, self._callers_path = arguments, None
 
     def _take_modules(self) -> dict[str, ModuleType]:
@@ -107,7 +109,7 @@ class Project:
     def _owns(self, spec: ModuleSpec | None) -> bool:
         """Whether a top-level module lies in the project's folders, or in one that its code put on the path."""
         folders = self._first + self._last + [entry for entry in sys.path if entry not in (self._callers_path or ())]
-        own = {Path(folder).resolve() for folder in folders if not _is_installed(folder)}
+        own = {Path(folder).resolve() for folder in folders if not is_installed(folder)}
         return any(folder.resolve() in own for folder in _homes(spec))
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
@@ -170,14 +172,10 @@ def _module_folders(source: str) -> list[str]:
     """The working folder, and the one on the caller's path that holds the module, unless it is installed."""
     top = source.partition(".")[0]
     spec = None if top in _NEVER_RELOADED else PathFinder.find_spec(top)
-    return [str(Path.cwd()), *(str(home) for home in _homes(spec) if not _is_installed(home))]
+    return [str(Path.cwd()), *(str(home) for home in _homes(spec) if not is_installed(home))]
 
 
 def _homes(spec: ModuleSpec | None) -> list[Path]:
     """The folders of the path in which a top-level module was found. A namespace package may have several."""
     places = [] if spec is None else spec.submodule_search_locations or [str(spec.origin)]
     return [Path(place).parent for place in places]
-
-
-def _is_installed(path: str | Path) -> bool:
-    return not {"site-packages", "dist-packages"}.isdisjoint(Path(path).parts)

@@ -8,8 +8,8 @@ import torch
 import torchvision
 from torch import Tensor, nn
 
-from gpucast.graph.models.boxes import diagonal_boxes
 from gpucast.graph.recipe import Recipe
+from gpucast.graph.trace.example import diagonal_boxes
 
 _DETECTION_SIZE = 800
 _SIZES = {"segmentation": 520, "optical_flow": 520}
@@ -73,3 +73,11 @@ def _target(name: str, size: int, device: str) -> dict[str, Tensor]:
     if name.startswith("keypoint"):
         target["keypoints"] = torch.cat([boxes[:, :2] + 1, boxes.new_ones(count, 1)], 1)[:, None].repeat(1, 17, 1)
     return target
+
+
+def cifar_resnet18() -> tuple[nn.Module, tuple[Tensor]]:
+    """Build the ResNet-18 that Sia measured, for 32-pixel images: a 3x3 stem, no max-pool and ten classes."""
+    model = torchvision.models.resnet18(num_classes=10)
+    model.conv1 = nn.Conv2d(3, 64, 3, padding=1, bias=False)
+    model.maxpool = nn.Identity()
+    return model, (torch.rand(2, 3, 32, 32),)

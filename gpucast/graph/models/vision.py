@@ -23,10 +23,10 @@ def resolve(library: str, name: str) -> tuple[ModuleType, str]:
     libraries = _LIBRARIES if library == "any" else (library,)
     if library == "any" and ("/" in name or name.endswith(".json")):
         raise GpucastError(f"Unknown model {name!r}. For a Hugging Face id or config, write hf:{name}.")
-    for spelling in (name, name.lower()):
+    for candidate in (name, name.lower()):
         for each in map(_module, libraries):
-            if each.has(spelling):
-                return each, spelling
+            if each.has(candidate):
+                return each, candidate
     choices = [choice for each in libraries for choice in _module(each).names()]
     choices += architecture_names() if library == "any" else []
     # No name of these libraries has a hyphen, and most on the hub do.

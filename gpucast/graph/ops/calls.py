@@ -1,4 +1,8 @@
-"""An operator call with its tensors replaced by their metadata, so that it can be a dictionary key."""
+"""An operator call with its tensors replaced by their metadata, and how its sizes grow with the batch.
+
+A call can be a dictionary key. One trace serves every batch: it runs at a large prime, and whatever size that prime
+divides grows with the batch.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -7,7 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gpucast.graph.ir import Affine
+
 META = torch.device("meta")
+HALVES = (torch.float16, torch.bfloat16)
+
+PROBE_BATCH = 10007
 
 
 class Spec(NamedTuple):
@@ -48,6 +57,10 @@ class Spec(NamedTuple):
                 return False
             least = self.stride[dim] * max(self.shape[dim], 1)
         return True
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def spec_of(tensor: Tensor) -> Spec:
@@ -126,3 +139,33 @@ def check_dtypes(*inputs: Spec) -> None:
 def masked(gradients: Sequence[Spec | None], mask: Sequence[bool]) -> tuple:
     """What a backward operator returns: None for each gradient that is not wanted."""
     return tuple(gradient if wanted else None for gradient, wanted in zip(gradients, mask, strict=True))
+
+
+class NotAffine(BaseException):
+    """The model has to be traced at its real batch. No Exception, so that the model's own handlers let it pass."""
+
+
+class Scale(NamedTuple):
+    probing: bool  # whether the trace runs at PROBE_BATCH; otherwise every size is fixed
+
+    def carries(self, count: int) -> bool:
+        return self.probing and count > 0 and count % PROBE_BATCH == 0
+
+    def affine(self, count: int) -> Affine:
+        if not self.carries(count):
+            return Affine(count)
+        if self.carries(count // PROBE_BATCH):
+            raise NotAffine
+        return Affine(0, count // PROBE_BATCH)
+
+    def per_sample(self, shape: tuple[int, ...]) -> tuple[tuple[int, ...], int | None]:
+        """`shape` at a batch of one, and the dimension that grows."""
+        for dim, size in enumerate(shape):
+            if self.carries(size):
+                return (*shape[:dim], size // PROBE_BATCH, *shape[dim + 1 :]), dim
+        return shape, None
+
+    def check_kept(self, before: Sequence[int], after: Sequence[int]) -> None:
+        """Refuse a slice, pad or concatenation that turns a multiple of the batch into something else."""
+        if any(map(self.carries, before)) and not any(map(self.carries, after)):
+            raise NotAffine

@@ -6,15 +6,14 @@ from typing import Any, NamedTuple
 import torch
 
 from gpucast.errors import GpucastError
-from gpucast.graph.batching import NotAffine, Scale
 from gpucast.graph.ir import Affine, Gemm, Kernel, Kind, Layout, Operand, Phase
-from gpucast.graph.ops.calls import Call, Spec, dense
+from gpucast.graph.ops.calls import Call, NotAffine, Scale, Spec, dense, dtype_name
 from gpucast.graph.ops.registry import USER_RULES, UserRule, Work, operator_of
 
 MAX_OPERANDS = 8  # listed on a kernel; its bytes count them all
 
 
-class Step(NamedTuple):
+class SlotKernel(NamedTuple):
     kernel: Kernel
     reads: tuple[int, ...]  # slots
     writes: tuple[int, ...]
@@ -28,7 +27,7 @@ class Launcher:
     ) -> None:
         self.call, self.slots, self.phase, self.scale = call, slots, phase, scale
         self.reads, self.writes = reads, writes  # of the call as a whole
-        self.steps: list[Step] = []
+        self.steps: list[SlotKernel] = []
 
     def launch(
         self,
@@ -63,7 +62,7 @@ class Launcher:
             op=str((op or self.call.op).overloadpacket),
             kind=kind or "other",
             phase=self.phase,
-            dtype=_name(_arithmetic_dtype(kind, inputs, outputs)),
+            dtype=dtype_name(_arithmetic_dtype(kind, inputs, outputs)),
             inputs=tuple(map(self._operand, inputs[:MAX_OPERANDS])),
             outputs=tuple(map(self._operand, outputs[:MAX_OPERANDS])),
             flops=self.scale.affine(work.flops),
@@ -77,7 +76,7 @@ class Launcher:
             known=kind is not None,
             experts=work.experts,
         )
-        self.steps.append(Step(kernel, tuple(reads), tuple(writes)))
+        self.steps.append(SlotKernel(kernel, tuple(reads), tuple(writes)))
 
     def temporary(self, spec: Spec) -> int:
         """The slot of a new tensor that lives as long as the call."""
@@ -105,11 +104,7 @@ class Launcher:
             layout = "broadcast"
         elif len(x.shape) in (4, 5) and x.is_dense(channels_last=True):
             layout = "channels_last"
-        return Operand(*self.scale.per_sample(x.shape), _name(x.dtype), layout)
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+        return Operand(*self.scale.per_sample(x.shape), dtype_name(x.dtype), layout)
 
 
 def _arithmetic_dtype(kind: Kind | None, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> torch.dtype:

@@ -1,19 +1,23 @@
-"""From one operator call to the kernels that CUDA launches for it, with the copies that it makes inside."""
+"""What an operator call returns on CUDA, and the kernels that it launches, with the copies that it makes inside."""
 
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from gpucast.graph.batching import Scale
+import torch
+
 from gpucast.graph.ir import Phase
-from gpucast.graph.ops.calls import Call, Spec, specs_in
-from gpucast.graph.ops.launcher import Launcher, Step
+from gpucast.graph.ops import torch_private
+from gpucast.graph.ops.calls import Call, Scale, Spec, freeze, specs_in
+from gpucast.graph.ops.launcher import Launcher, SlotKernel
 from gpucast.graph.ops.rules import operator_of
-from gpucast.graph.trace import torch_private
+from gpucast.graph.ops.strides import broadcast, like
+
+_pointwise_dtypes: dict[tuple, torch.dtype] = {}
 
 
 class Lowering(NamedTuple):
-    steps: tuple[Step, ...]
+    steps: tuple[SlotKernel, ...]
     temporary_bytes: tuple[int, ...]
 
 
@@ -45,3 +49,28 @@ def lower(call: Call, outputs: Sequence[Spec], phase: Phase, scale: Scale) -> Lo
     if any(slots[slot].numel for slot in writes or reads):
         (operator.kernels or Launcher.launch)(launcher)
     return Lowering(tuple(launcher.steps), tuple(x.size_bytes for x in launcher.slots[len(slots) :]))
+
+
+def infer(call: Call) -> Any:
+    """The result of `call`, frozen like its arguments."""
+    rule, kwargs = operator_of(call.op).shape, dict(call.kwargs)
+    result = rule(*call.args, **kwargs) if rule and not mutated_arguments(call.op) else None
+    if result is not None:
+        return result
+    if torch.Tag.pointwise in call.op.tags and len(torch_private.schema(call.op).returns) == 1 and "out" not in kwargs:
+        return _pointwise(call)
+    return _from_meta_function(call)
+
+
+def _from_meta_function(call: Call) -> Any:
+    args, kwargs = call.thaw()
+    return freeze([call.op(*args, **kwargs)], [])[0]
+
+
+def _pointwise(call: Call) -> Spec:
+    inputs = call.inputs
+    shape = broadcast(inputs)
+    signature = (call.op, call.types, call.kwargs and str(call.kwargs), *((x.dtype, not x.shape) for x in inputs))
+    if signature not in _pointwise_dtypes:
+        _pointwise_dtypes[signature] = _from_meta_function(call).dtype
+    return like(inputs, shape, _pointwise_dtypes[signature])

@@ -14,7 +14,7 @@ _ITEM_BYTES = {"uint8": 1, "float16": 2, "bfloat16": 2, "float32": 4, "float64":
 _ITEM_BYTES |= {"complex32": 4, "complex64": 8, "complex128": 16}
 
 
-class Launch(NamedTuple):
+class UpdateKernel(NamedTuple):
     kernel: Kernel
     temporary_bytes: int = 0  # for each element of the parameters, held from this kernel to the end of the step
 
@@ -79,17 +79,17 @@ def state_bytes(workload: Workload, numel: int, dtype: str) -> list[int]:
     return master + [size] * _STATES.get(workload.optimizer, 2)
 
 
-def optimizer_launches(workload: Workload, numels: Sequence[int], dtype: str) -> list[Launch]:
+def optimizer_launches(workload: Workload, numels: Sequence[int], dtype: str) -> list[UpdateKernel]:
     """The update of parameters that have `numels` elements each, all of one dtype."""
     updated = _updated_dtype(workload, dtype)
     if workload.optimizer == "adamw-8bit":  # a kernel for each parameter
         moments = ["uint8"] * 2
-        launches = [Launch(_kernel(_8_BIT_OP, numels, [updated, updated, *moments], [updated, *moments], 1))]
+        launches = [UpdateKernel(_kernel(_8_BIT_OP, numels, [updated, updated, *moments], [updated, *moments], 1))]
     else:
         launches = [_launch(each, numels, updated) for each in _PASSES[workload.optimizer]]
     if has_grad_scaler(workload):  # `GradScaler.step` first unscales every gradient, and checks that it is finite
         unscale = _launch(_UNSCALE, numels, updated).kernel
-        launches.insert(0, Launch(unscale._replace(launches=unscale.launches + _SCALER_SMALL_LAUNCHES)))
+        launches.insert(0, UpdateKernel(unscale._replace(launches=unscale.launches + _SCALER_SMALL_LAUNCHES)))
     if updated == dtype or not launches:
         return launches
     # Each gradient is freed once it has been widened, so only the difference is new memory.
@@ -97,17 +97,17 @@ def optimizer_launches(workload: Workload, numels: Sequence[int], dtype: str) ->
         _kernel(_CAST_OP, numels, [source], [target], _TENSORS_PER_LAUNCH[2])
         for source, target in ((dtype, updated), (updated, dtype))
     )
-    return [Launch(widen, _ITEM_BYTES[updated] - _ITEM_BYTES[dtype]), *launches, Launch(narrow)]
+    return [UpdateKernel(widen, _ITEM_BYTES[updated] - _ITEM_BYTES[dtype]), *launches, UpdateKernel(narrow)]
 
 
 def _updated_dtype(workload: Workload, dtype: str) -> str:
     return (workload.numerics.master or dtype) if dtype in ("float16", "bfloat16") else dtype
 
 
-def _launch(each: _Pass, numels: Sequence[int], dtype: str) -> Launch:
+def _launch(each: _Pass, numels: Sequence[int], dtype: str) -> UpdateKernel:
     tensors_per_launch = _TENSORS_PER_LAUNCH[each.reads + each.writes_new]
     kernel = _kernel(each.op, numels, [dtype] * each.reads, [dtype] * each.writes, tensors_per_launch)
-    return Launch(kernel, each.writes_new * _ITEM_BYTES[dtype])
+    return UpdateKernel(kernel, each.writes_new * _ITEM_BYTES[dtype])
 
 
 def _kernel(op: str, numels: Sequence[int], reads: list[str], writes: list[str], tensors_per_launch: int) -> Kernel:

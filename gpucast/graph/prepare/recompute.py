@@ -10,7 +10,6 @@ from torch import nn
 from torch.utils import checkpoint
 
 from gpucast.errors import GpucastError
-from gpucast.graph.models.hf_config import nested_configs
 from gpucast.graph.prepare.layers import attention_layers, blocks, transformers_models
 
 _PROJECTIONS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
@@ -63,9 +62,9 @@ def _checkpointed_layers(module: nn.Module) -> list[nn.Module]:
 
 def _forgo_caches(module: nn.Module) -> None:
     """A layer that ran twice would add to its key-value cache twice."""
-    for model in transformers_models(module):
-        for config in nested_configs(model.config):
-            config.use_cache = False
+    for layer in (layer for model in transformers_models(module) for layer in model.modules()):
+        if hasattr(getattr(layer, "config", None), "sub_configs"):
+            layer.config.use_cache = False
 
 
 def _checkpointed(forward: Callable, contexts: Callable, /, *args: Any, **kwargs: Any) -> Any:

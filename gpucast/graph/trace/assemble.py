@@ -5,6 +5,7 @@ from torch import Tensor
 from gpucast.errors import GpucastError
 from gpucast.graph.backend import Choices
 from gpucast.graph.ir import Affine, Gradient, Graph, Kernel, Node, Storage
+from gpucast.graph.ops.calls import dtype_name
 from gpucast.graph.ops.optimizer import optimizer_launches, state_bytes
 from gpucast.graph.trace.meta_copy import MetaCopy
 from gpucast.graph.trace.tracer import Tracer
@@ -75,7 +76,7 @@ def _with_launches(kernel: Kernel, choices: Choices) -> Kernel:
 def _add_optimizer(tracer: Tracer, parameters: list[Tensor], workload: Workload) -> None:
     for dtype in dict.fromkeys(parameter.dtype for parameter in parameters):
         numels = [parameter.numel() for parameter in parameters if parameter.dtype == dtype]
-        name = str(dtype).removeprefix("torch.")
+        name = dtype_name(dtype)
         tracer.buffers += [Buffer(size, "optimizer", 0) for n in numels for size in state_bytes(workload, n, name)]
         for kernel, temporary_bytes in optimizer_launches(workload, numels, name):
             index = len(tracer.nodes)

@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from gpucast.graph.backend import Backend, Choices
+from gpucast.graph.ops.calls import HALVES, dtype_name
 
 aten = torch.ops.aten
-HALVES = (torch.float16, torch.bfloat16)
 
 _WIDEST_HEAD = 256  # of flash attention, and of cuDNN's forward pass
 _CUDNN_WIDEST_TRAINED_HEAD = 128
@@ -101,7 +101,7 @@ def _suits_flash(call: _Attention) -> bool:
 
 def _suits_efficient(call: _Attention, backend: Backend) -> bool:
     q, k, v = call[:3]
-    alignment = getattr(backend.efficient_alignment, str(q.dtype).removeprefix("torch."))
+    alignment = getattr(backend.efficient_alignment, dtype_name(q.dtype))
     takes_heads = q.shape[1] == k.shape[1] or backend.efficient_grouped_queries
     return takes_heads and alignment > 0 and q.shape[-1] % alignment == v.shape[-1] % alignment == 0
 

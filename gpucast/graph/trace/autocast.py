@@ -14,12 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpucast.graph.trace import torch_private
+from gpucast.graph.ops import torch_private
 from gpucast.graph.trace.attention import attend
 from gpucast.graph.trace.on_cpu import RECURRENT_MODES
 from gpucast.graph.trace.rewrites import REWRITES
+from gpucast.graph.trace.structural_copy import map_tensors
 from gpucast.graph.trace.tracer import Tracer
-from gpucast.graph.trace.trees import map_tensors
 
 _KEY = "AutocastIPU"
 

@@ -1,4 +1,4 @@
-"""Which dimension of each input is the batch, and the inputs at another batch."""
+"""The sizes of a model's inputs: which dimension is the batch, the images' side and the sequences' length."""
 
 import contextlib
 import inspect
@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from gpucast.errors import GpucastError
-from gpucast.graph.batching import PROBE_BATCH, NotAffine
+from gpucast.graph.ops.calls import PROBE_BATCH, NotAffine
 from gpucast.graph.trace.example import Example, Inputs
 from gpucast.graph.trace.step import first_call
-from gpucast.graph.trace.trees import map_tensors, tensors_in
+from gpucast.graph.trace.structural_copy import map_tensors, tensors_in
 from gpucast.graph.trace.values import tiled
 
 MAX_LISTED_IMAGES = 4096
@@ -23,6 +23,8 @@ MAX_LISTED_IMAGES = 4096
 _SEQUENCE_LAYERS = (nn.RNNBase, nn.MultiheadAttention)
 _PAIR_MASKS = {"mask", "attn_mask", "src_mask", "tgt_mask", "memory_mask", "causal_mask"}
 _REMEDY = "Set batch_dim to name another."
+
+_SEQUENCES = ("input_ids", "inputs_embeds", "decoder_input_ids")  # as transformers names them
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ class Batching:
 
 
 def inputs_batch(example: Example) -> int:
-    """The batch of a model's example inputs."""
+    """Return the batch of a model's example inputs."""
     return find_batch(example).size
 
 
@@ -105,10 +107,10 @@ def find_batch(example: Example) -> Batching:
         fact = f"The model takes {subject} as one sample, without a batch dimension"
         return Batching(example, 1, {}, f"{fact}, so batch cannot be set.", (f"{fact}.",))
     if not dim and _hides_sequence_first_layers(example):
-        doubt = f"Dimension 0 of {subject} was taken as the batch, though some layers take sequences first. {_REMEDY}"
-        return _along(example, lead, 0, tensors, (doubt,))
-    doubt = f"The model takes sequences first, so dimension 1 of {subject} was taken as the batch. {_REMEDY}"
-    return _along(example, lead, dim, tensors, (doubt,) if dim else ())
+        note = f"Dimension 0 of {subject} was taken as the batch, though some layers take sequences first. {_REMEDY}"
+        return _along(example, lead, 0, tensors, (note,))
+    note = f"The model takes sequences first, so dimension 1 of {subject} was taken as the batch. {_REMEDY}"
+    return _along(example, lead, dim, tensors, (note,) if dim else ())
 
 
 def _along(example: Example, lead: Tensor, dim: int, tensors: list[Tensor], warnings: tuple[str, ...] = ()) -> Batching:
@@ -223,3 +225,27 @@ def _all_tensors(value: Any) -> list[Tensor]:
 
 def _shown(tensor: Tensor) -> str:
     return "x".join(map(str, tensor.shape))
+
+
+def image_side(example: Example) -> int | None:
+    """The width of the first input, if that is a batch of images or of videos."""
+    image = _leading(example, ("pixel_values",))
+    is_listed = bool(example.args) and type(example.args[0]) is list
+    is_image = image is not None and image.is_floating_point() and image.dim() + is_listed >= 4
+    return example.size or (image.shape[-1] if image is not None and is_image else None)
+
+
+def tokens_per_sample(batching: Batching) -> int | None:
+    """The length of the first input, if that is a batch of token ids."""
+    text = _leading(batching.example, _SEQUENCES)
+    if text is None or text.dim() < 2:
+        return None
+    is_named = any(text is batching.example.kwargs.get(name) for name in _SEQUENCES)
+    if not is_named and (text.dim() > 2 or text.is_floating_point()):
+        return None
+    return text.shape[0 if batching.dims.get(id(text)) == 1 else 1]
+
+
+def _leading(example: Example, names: tuple[str, ...]) -> Tensor | None:
+    named = [example.kwargs.get(name) for name in names]
+    return next((x for x in tensors_in((named, example.args, example.kwargs)) if not x.is_nested), None)

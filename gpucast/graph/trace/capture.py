@@ -10,21 +10,17 @@ from torch import nn
 
 from gpucast.errors import GpucastError
 from gpucast.graph.backend import DEFAULT_BACKEND, Backend
-from gpucast.graph.batching import NotAffine
 from gpucast.graph.blame import describe_error
 from gpucast.graph.ir import Graph
-from gpucast.graph.trace.answers import Answers
-from gpucast.graph.trace.batch_dims import Batching, find_batch
+from gpucast.graph.ops import torch_private
+from gpucast.graph.ops.calls import NotAffine
+from gpucast.graph.trace.batch_dims import Batching, find_batch, image_side, tokens_per_sample
 from gpucast.graph.trace.example import Example
-from gpucast.graph.trace.input_sizes import image_side, tokens_per_sample
-from gpucast.graph.trace.step import Fidelity, ModelError, Trace
-from gpucast.graph.trace.undisturbed import undisturbed
-from gpucast.graph.trace.versions import require_supported_torch
+from gpucast.graph.trace.readings import Readings
+from gpucast.graph.trace.step import Detail, ModelError, Trace
 from gpucast.workload import Workload
 
-__all__ = ["capture", "capture_module", "followed_fidelities", "undisturbed"]
-
-_INSTEAD: dict[Fidelity, str] = {
+_INSTEAD: dict[Detail, str] = {
     "cuda_branches": "The model's code for CUDA cannot be traced, so its code for the CPU is priced in its place.",
     "own_dtypes": "The model fails with its weights in their own dtypes, so all are given that of the precision.",
     "training_step": "training_step fails on these inputs as its batch, so forward is priced in its place.",
@@ -51,8 +47,8 @@ def capture_module(
 
 
 def capture(example: Example, workload: Workload, scalable: bool, backend: Backend = DEFAULT_BACKEND) -> Graph:
-    """As `capture_module`. A named model's inputs have no batch of their own, so it is traced for every batch first."""
-    require_supported_torch()
+    """Trace an example as `capture_module` does. A named model is traced for every batch first."""
+    torch_private.require_supported_torch()
     batching = find_batch(example)
     example = _materialised(batching, workload)
 
@@ -62,7 +58,9 @@ def capture(example: Example, workload: Workload, scalable: bool, backend: Backe
     warnings = [*example.warnings, *batching.warnings]
     graph = _try(lambda: trace(None).graph()) if example.stand_in else None
     if graph is None:
-        exact, graph, without, fallbacks = _most_faithful(functools.partial(trace, workload.batch), batching, workload)
+        exact, graph, without, fallbacks = _with_most_details(
+            functools.partial(trace, workload.batch), batching, workload
+        )
         warnings += fallbacks
         if scalable and (exact.tracer.values.was_routed or not example.stand_in):
             generalise = functools.partial(_generalise, functools.partial(trace, without=without), exact, graph)
@@ -78,15 +76,15 @@ def capture(example: Example, workload: Workload, scalable: bool, backend: Backe
     )
 
 
-def followed_fidelities(example: Example, workload: Workload) -> set[Fidelity]:
-    """Those that the graph of this step follows, so that a crawl can run the same step."""
+def followed_details(example: Example, workload: Workload) -> set[Detail]:
+    """Return the details that the graph of this step follows, so that a crawl can run the same step."""
     batching = find_batch(example)
     new_trace = functools.partial(Trace, _materialised(batching, workload), batching.at(workload.batch), workload)
-    return _most_faithful(new_trace, batching, workload)[0].fidelities
+    return _with_most_details(new_trace, batching, workload)[0].details
 
 
 def _materialised(batching: Batching, workload: Workload) -> Example:
-    """The example, with a copy of its module if that has lazy layers, which get their shapes from a first pass."""
+    """Return the example. If its module has lazy layers, a first pass gives a copy of it their shapes."""
     example = batching.example
     if not any(map(nn.parameter.is_lazy, example.weights)):
         return example
@@ -97,15 +95,18 @@ def _materialised(batching: Batching, workload: Workload) -> Example:
         return dataclasses.replace(example, module=trace.copy.module)
 
 
-def _most_faithful(
+def _with_most_details(
     new_trace: Callable[..., Trace], batching: Batching, workload: Workload
-) -> tuple[Trace, Graph, frozenset[Fidelity], list[str]]:
-    """The trace that succeeds with the fewest fidelities given up, its graph, those, and a warning for each."""
+) -> tuple[Trace, Graph, frozenset[Detail], list[str]]:
+    """Give up as few details as it takes for a trace to succeed.
+
+    This returns the trace, its graph, the details that were given up, and a warning for each of them.
+    """
     trace = new_trace()
     try:
         return trace, trace.graph(), frozenset(), []
     except ModelError as error:
-        used = sorted(trace.fidelities)
+        used = sorted(trace.details)
         for without in itertools.chain(*(itertools.combinations(used, count + 1) for count in range(len(used)))):
             trace = new_trace(without=frozenset(without))
             if graph := _try(trace.graph):
@@ -120,14 +121,14 @@ def _most_faithful(
 
 
 def _generalise(new_trace: Callable[..., Trace], exact: Trace, exact_graph: Graph) -> Graph | None:
-    """The graph for every batch that takes the branches of `exact`, if it does the same work at that one's batch."""
+    """Return a graph for every batch that takes the branches of `exact`, if it does the same work at its batch."""
     model, graph, routed = exact, exact_graph, exact.tracer.values.was_routed
     if routed:  # the batch is then made of samples that each spread their tokens evenly over the experts
         model = new_trace(1, even_routing=True)
         graph = model.graph()
         if model.tracer.values.left_experts_idle:
             return None
-    general = new_trace(None, answers=Answers(model.tracer.answers, per_sample=routed)).graph()
+    general = new_trace(None, readings=Readings(model.tracer.readings, per_sample=routed)).graph()
     batch = exact_graph.only_batch or 1
     if not _agree(general, graph) or general.forward_flops(batch) != exact_graph.forward_flops(batch):
         return None
@@ -142,7 +143,7 @@ def _try(attempt: Callable[[], Graph | None]) -> Graph | None:
 
 
 def _agree(general: Graph, exact: Graph) -> bool:
-    """Copies are left out at a batch of one, where some of them turn into views."""
+    """Return whether two graphs do the same work. At a batch of one some copies are views, so copies don't count."""
     batch = exact.only_batch or 1
 
     def work(graph: Graph) -> tuple[int, int]:

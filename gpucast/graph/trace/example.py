@@ -10,7 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from gpucast.errors import GpucastError
-from gpucast.graph.trace import torch_private
+from gpucast.graph.ops import torch_private
+from gpucast.graph.ops.calls import HALVES
+
+BOXES_PER_IMAGE = 8  # COCO has about seven
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ class Example:
     def mixes_dtypes(self) -> bool:
         """Whether some of a user's parameters are 16-bit and others float32, as with adapters on a base model."""
         dtypes = {weight.dtype for weight in self.weights if isinstance(weight, nn.Parameter)}
-        return not self.stand_in and torch.float32 in dtypes and not dtypes.isdisjoint((torch.float16, torch.bfloat16))
+        return not self.stand_in and torch.float32 in dtypes and not dtypes.isdisjoint(HALVES)
 
     @functools.cached_property
     def has_experts(self) -> bool:
@@ -71,3 +74,12 @@ class Inputs(NamedTuple):
     kwargs: dict[str, Any]
     shapes: dict[int, tuple[int, ...]]  # by each tensor's id
     batch: int | None  # None for the probe batch, which stands for every batch
+
+
+def diagonal_boxes(side: float, device: str) -> Tensor:
+    """Boxes along the diagonal of a square image, each as left, top, right and bottom.
+
+    Detectors read them, so for the meta device they are real.
+    """
+    corners = torch.linspace(0, side / 2, BOXES_PER_IMAGE, dtype=torch.float32, device="cpu")[:, None].expand(-1, 2)
+    return torch.cat([corners, corners + side / 3], 1).to("cpu" if device == "meta" else device)

@@ -8,16 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gpucast.graph.batching import NotAffine
-from gpucast.graph.ops.calls import META, Spec, dense, spec_of
+from gpucast.graph.ops import torch_private
+from gpucast.graph.ops.calls import META, NotAffine, Spec, dense, dtype_name, spec_of
 from gpucast.graph.prepare import prepare, step_dtype
-from gpucast.graph.trace import torch_private
 from gpucast.graph.trace.example import Example, Inputs
 from gpucast.graph.trace.legacy_types import LEGACY_TYPES
 from gpucast.graph.trace.sparse import SparseMatrix
-from gpucast.graph.trace.structural_copy import BOOKKEEPING, PLAIN, StructuralCopy, all_plain
+from gpucast.graph.trace.structural_copy import BOOKKEEPING, PLAIN, StructuralCopy, all_plain, tensors_in
 from gpucast.graph.trace.tracer import QUANTISED_MESSAGE, Tracer
-from gpucast.graph.trace.trees import tensors_in
 from gpucast.graph.trace.values import Buffer, Refusal
 from gpucast.workload import Workload
 
@@ -165,7 +163,7 @@ class MetaCopy:
         name = self._names.get(id(twin)) or f"{self._tracer.module}.tensor".lstrip(".")
         if isinstance(twin, nn.Parameter):
             if original.dtype != spec.dtype == torch.float32:
-                dtype, precision = str(original.dtype).removeprefix("torch."), self._workload.precision
+                dtype, precision = dtype_name(original.dtype), self._workload.precision
                 self._tracer.warn(f"The model has {dtype} weights, but precision {precision} makes them float32.")
             name = f"{name}.{len(self.parameters)}" if name in self.parameters else name  # several in one plain list
             self.parameters[name] = twin

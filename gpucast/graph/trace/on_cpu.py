@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from gpucast.graph.trace.trees import map_tensors
+from gpucast.graph.ops.calls import HALVES
+from gpucast.graph.trace.structural_copy import map_tensors
 
 aten = torch.ops.aten
 RECURRENT_MODES = ("rnn_relu", "rnn_tanh", "lstm", "gru")  # in cuDNN's order
-_HALVES = (torch.float16, torch.bfloat16)
 
 
 def run_on_cpu(op: Any, args: list, kwargs: dict[str, Any]) -> Any:
@@ -18,7 +18,7 @@ def run_on_cpu(op: Any, args: list, kwargs: dict[str, Any]) -> Any:
         kwargs = {**kwargs, "device": torch.device("cpu")}
     if op in _STAND_INS:
         # Half precision is slow on most CPUs, and the caller casts the result back.
-        args = map_tensors(lambda x: x.float() if x.dtype in _HALVES else x, args)
+        args = map_tensors(lambda x: x.float() if x.dtype in HALVES else x, args)
         return (_STAND_INS[op] or op)(*args, **kwargs)
     return op(*args, **kwargs)
 

@@ -14,12 +14,13 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from gpucast.graph.ops import torch_private
 from gpucast.graph.ops.calls import META
-from gpucast.graph.trace import sparse, torch_private
+from gpucast.graph.trace import sparse
 from gpucast.graph.trace.higher_order import run_higher_order
 from gpucast.graph.trace.legacy_types import dtype_of, legacy_types
 from gpucast.graph.trace.patching import Patches, ignored, patched
-from gpucast.graph.trace.sparse_gradients import LOOKUPS, SparseGradients
+from gpucast.graph.trace.sparse import LOOKUPS, SparseGradients
 
 HOST_COPY_WARNING = "The model copies tensors to the host. The copies are left out, and later work counts as the GPU's."
 

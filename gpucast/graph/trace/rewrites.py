@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from gpucast.graph.trace import torch_private
+from gpucast.graph.ops import torch_private
 from gpucast.graph.trace.on_cpu import RECURRENT_MODES
 
 aten = torch.ops.aten

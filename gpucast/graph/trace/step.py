@@ -12,30 +12,29 @@ from torch import nn
 
 from gpucast.errors import GpucastError
 from gpucast.graph.backend import DEFAULT_BACKEND, Backend
-from gpucast.graph.batching import Scale
 from gpucast.graph.blame import describe_error, location
 from gpucast.graph.ir import Graph
+from gpucast.graph.ops import torch_private
+from gpucast.graph.ops.calls import Scale
 from gpucast.graph.prepare.flash import fuse_attention, has_eager_attention, noting_windows
 from gpucast.graph.prepare.recompute import recomputes_blocks
-from gpucast.graph.trace import lightning_step, torch_private
-from gpucast.graph.trace.answers import Answers
 from gpucast.graph.trace.assemble import assemble
 from gpucast.graph.trace.autocast import as_cuda, leave_autocast
 from gpucast.graph.trace.example import Example, Inputs
-from gpucast.graph.trace.loss import training_loss
 from gpucast.graph.trace.meta_copy import MetaCopy
 from gpucast.graph.trace.on_gpu import OnGpu
 from gpucast.graph.trace.patching import patched
-from gpucast.graph.trace.sparse_gradients import SparseGradients
+from gpucast.graph.trace.readings import Readings
+from gpucast.graph.trace.sparse import SparseGradients
 from gpucast.graph.trace.tracer import Tracer
+from gpucast.graph.trace.training import has_training_step, is_lightning, silence_logging, training_loss, training_step
 from gpucast.graph.trace.undisturbed import shielded
 from gpucast.graph.trace.values import Refusal
-from gpucast.graph.trace.versions import version_fault
 from gpucast.graph.transforms.edit import Edit
 from gpucast.workload import Workload
 
-# The ways in which a trace follows what would really run, and that a model may fail on.
-Fidelity = Literal["cuda_branches", "own_dtypes", "training_step"]
+# The details of a real run that a trace follows. One that the model fails on is given up, with a warning.
+Detail = Literal["cuda_branches", "own_dtypes", "training_step"]
 
 OWN_DTYPES_WARNING = "The model mixes 16-bit and float32 weights, so each keeps its width whatever the precision."
 EXPORTED_WARNING = "An exported or frozen module cannot switch modes, so it is priced in the mode that it was saved in."
@@ -53,28 +52,26 @@ class Trace:
         workload: Workload,
         backend: Backend = DEFAULT_BACKEND,
         *,
-        without: frozenset[Fidelity] = frozenset(),
-        answers: Answers | None = None,
+        without: frozenset[Detail] = frozenset(),
+        readings: Readings | None = None,
         even_routing: bool = False,
     ) -> None:
-        """`answers` replace the values that the model reads, and `even_routing` its choice of experts."""
+        """`readings` replace the values that the model reads, and `even_routing` its choice of experts."""
         self._example, self._inputs, self._workload = example, inputs, workload
         self._training = workload.mode == "train"
         if example.attention != "fused":
             backend = backend._replace(fused_attention=example.attention != "explicit", half_math_attention=True)
-        self.tracer = Tracer(Scale(probing=inputs.batch is None), example, backend, answers, even_routing)
+        self.tracer = Tracer(Scale(probing=inputs.batch is None), example, backend, readings, even_routing)
         self._own_dtypes = "own_dtypes" not in without and example.mixes_dtypes
-        self._training_step = (
-            self._training and "training_step" not in without and lightning_step.has_training_step(example.module)
-        )
+        self._training_step = self._training and "training_step" not in without and has_training_step(example.module)
         self.copy = MetaCopy(self.tracer, workload, self._own_dtypes)
         self._sparse_gradients = SparseGradients(self.tracer, self.copy.parameters)
         self._on_gpu = OnGpu(self.tracer.warn, self._sparse_gradients, claim_cuda="cuda_branches" not in without)
 
     @property
-    def fidelities(self) -> set[Fidelity]:
+    def details(self) -> set[Detail]:
         """Those that have made a difference."""
-        used: dict[Fidelity, bool] = {
+        used: dict[Detail, bool] = {
             "cuda_branches": self._on_gpu.was_asked,
             "own_dtypes": self._own_dtypes,
             "training_step": self._training_step,
@@ -88,7 +85,8 @@ class Trace:
         with self.running(copy.call) as forward:
             backward_start = self._step(forward)
             windows = {copy.path_of(layer): window for layer, window in self._windows.items()}
-            checkpointed, is_eager = self._training and recomputes_blocks(copy.module), has_eager_attention(copy.module)
+            checkpointed = self._training and recomputes_blocks(copy.module)
+            is_eager = has_eager_attention(copy.module)
             with torch_private.outside_modes():
                 grads = {name: tracer.buffer(p.grad) for name, p in copy.parameters.items() if p.grad is not None}
         self._sparse_gradients.add_optimizer_state(self._workload)
@@ -118,7 +116,12 @@ class Trace:
     def running(self, call_module: Callable[..., Any]) -> Iterator[Callable[[], Any]]:
         """Gives the forward pass, to be called inside. `call_module` replaces the call of every module."""
         tracer, copy, autocast = self.tracer, self.copy, self._workload.numerics.autocast
-        with self._blaming(), shielded(tracer.draws), torch.inference_mode(False), contextlib.ExitStack() as stack:
+        with (
+            self._naming_the_cause(),
+            shielded(tracer.draws),
+            torch.inference_mode(False),
+            contextlib.ExitStack() as stack,
+        ):
             stack.enter_context(torch_private.callers_modes_set_aside())
             stack.callback(copy.release)
             stack.callback(tracer.stop)
@@ -127,8 +130,8 @@ class Trace:
                 fuse_attention(copy.module)
             self._windows = stack.enter_context(noting_windows())
             self._set_mode(copy.module)
-            if any(map(lightning_step.is_lightning, set(map(type, self._example.layers)))):
-                lightning_step.silence_logging(copy.module)
+            if any(map(is_lightning, set(map(type, self._example.layers)))):
+                silence_logging(copy.module)
             if torch_private.compiler_is_loaded():  # or else nothing has been compiled
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             if torch.is_anomaly_enabled():  # it would read every gradient
@@ -143,7 +146,7 @@ class Trace:
             patches |= _without_chunks() if tracer.scale.probing else {}
             with patched(patches), self._on_gpu.active(), tracer:
                 if self._training_step:
-                    yield lambda: lightning_step.training_step(copy.module, args, kwargs)
+                    yield lambda: training_step(copy.module, args, kwargs)
                 else:
                     yield lambda: copy.module(*args, **kwargs)
 
@@ -160,7 +163,7 @@ class Trace:
             self.tracer.warn(EXPORTED_WARNING)
 
     @contextlib.contextmanager
-    def _blaming(self) -> Iterator[None]:
+    def _naming_the_cause(self) -> Iterator[None]:
         name = self._example.name
         try:
             yield
@@ -169,7 +172,7 @@ class Trace:
         except GpucastError:
             raise
         except Exception as error:
-            if message := version_fault(error):
+            if message := torch_private.version_fault(error):
                 raise GpucastError(message) from error
             if "expected device cpu but got meta" in str(error):
                 message = f"{name} trains a tensor that is neither its attribute nor its input. Make it a parameter."
@@ -207,7 +210,7 @@ class _Reached(BaseException):
 
 def first_call(example: Example, inputs: Inputs, wanted: Callable[[nn.Module], bool]) -> tuple | None:
     """The first `wanted` layer that a forward pass calls, and its first input. None if it reaches none."""
-    training = lightning_step.has_training_step(example.module) and len(inputs.shapes) > 1  # a batch with labels
+    training = has_training_step(example.module) and len(inputs.shapes) > 1  # a batch with labels
     trace = Trace(example, inputs, Workload(mode="train" if training else "infer"))
 
     def call(original: Callable, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

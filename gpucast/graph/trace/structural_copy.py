@@ -6,6 +6,7 @@ copies too. It runs none of the objects' own code, and shares what it cannot cop
 
 import contextlib
 import copy
+import dataclasses
 import dis
 import enum
 import functools
@@ -14,7 +15,7 @@ import random
 import sys
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from types import (
     BuiltinMethodType,
@@ -34,7 +35,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from gpucast.graph.blame import is_users
-from gpucast.graph.trace import torch_private
+from gpucast.graph.ops import torch_private
 
 PLAIN = frozenset({int, float, bool, str, bytes, type(None), torch.dtype, torch.device, torch.Size})
 BOOKKEEPING = frozenset(vars(nn.Module()))  # the attributes that every module has
@@ -291,3 +292,38 @@ def _written_by_user(filename: str) -> bool:
 def _globals_named(code: CodeType) -> frozenset[str]:
     names = {each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"}
     return frozenset(names.union(*(_globals_named(inner) for inner in code.co_consts if type(inner) is CodeType)))
+
+
+def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
+    """A copy of `value`, with `change` applied once to each tensor in it. Modules and functions are shared."""
+    return StructuralCopy(change, code=False)(value)
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """The tensors of a batch or a result, in order. Those deep in other objects, such as a cache, are left out."""
+    found: list[Tensor] = []
+    seen: set[int] = set()
+    waiting = [value]
+    while waiting:
+        item = waiting.pop()
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif type(item) not in PLAIN and id(item) not in seen:
+            seen.add(id(item))
+            waiting += reversed(list(_children(item)))
+    return found
+
+
+def _children(value: Any) -> Iterable:
+    if isinstance(value, (tuple, list, deque)):
+        return value
+    if isinstance(value, Mapping):
+        return value.values()
+    if isinstance(value, (nn.Module, type)):
+        return ()
+    attributes = list(getattr(value, "__dict__", {}).values())
+    if dataclasses.is_dataclass(value):  # by its own dictionary if it has one, as reading a field may run code
+        return attributes or [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    if isinstance(value, SimpleNamespace) or (not callable(value) and any(isinstance(x, Tensor) for x in attributes)):
+        return attributes
+    return value.stores if hasattr(type(value), "stores") else ()  # a graph of PyTorch Geometric

@@ -12,18 +12,15 @@ import torch
 from torch import Tensor
 
 from gpucast.graph.backend import Backend, Choices
-from gpucast.graph.batching import NotAffine, Scale
 from gpucast.graph.ir import Kernel, Node, Phase, Role
-from gpucast.graph.ops import registry, shapes
-from gpucast.graph.ops.calls import META, Call, Spec, freeze, specs_in, thaw
-from gpucast.graph.ops.lowering import Lowering, lower, mutated_arguments, mutated_slots
+from gpucast.graph.ops import registry, torch_private
+from gpucast.graph.ops.calls import META, Call, NotAffine, Scale, Spec, freeze, specs_in, thaw
+from gpucast.graph.ops.lowering import Lowering, infer, lower, mutated_arguments, mutated_slots
 from gpucast.graph.ops.rules import operator_of
-from gpucast.graph.trace import torch_private
-from gpucast.graph.trace.answers import Answer, Answers
 from gpucast.graph.trace.example import Example
-from gpucast.graph.trace.host import HostTensors
-from gpucast.graph.trace.trees import map_tensors
-from gpucast.graph.trace.undisturbed import Draws
+from gpucast.graph.trace.readings import Reading, Readings
+from gpucast.graph.trace.structural_copy import map_tensors
+from gpucast.graph.trace.undisturbed import Draws, HostTensors
 from gpucast.graph.trace.values import Buffer, Event, Refusal, Values
 
 MAX_OPERATORS = 250_000  # views included
@@ -46,7 +43,7 @@ class _Known(NamedTuple):
     call: Call
     result: Any  # frozen
     mutated: list[int]
-    plans: dict[tuple, Lowering]
+    lowerings: dict[tuple, Lowering]
 
 
 _known_calls: dict[tuple, _Known] = {}
@@ -69,9 +66,9 @@ def _changes_only_itself(call: Call) -> bool:
 
 class Tracer(torch_private.DispatchMode):
     def __init__(
-        self, scale: Scale, example: Example, backend: Backend, answers: Answers | None, even_routing: bool
+        self, scale: Scale, example: Example, backend: Backend, readings: Readings | None, even_routing: bool
     ) -> None:
-        """`answers` replace the values that the model reads, and `even_routing` its choice of experts."""
+        """`readings` replace the values that the model reads, and `even_routing` its choice of experts."""
         super().__init__()
         self.choices = Choices(backend)
         self.scale = scale
@@ -82,14 +79,14 @@ class Tracer(torch_private.DispatchMode):
         self.buffers: list[Buffer] = []
         self.warnings: dict[str, None] = {}
         self.draws = Draws()
-        self.answers: list[Answer] = []  # what the model has read
+        self.readings: list[Reading] = []  # what the model has read
         self.substitutes: dict[int, tuple[Tensor, Tensor]] = {}  # constants in compiled code, and their twins, by id
-        self._given_answers = answers
+        self._given_readings = readings
         self.values = Values(scale, self.warn, example, self.draws, even_routing)
         self._expected: dict[int, Callable[[Buffer], None]] = {}
         self._host = HostTensors()
         self._live: dict[int, tuple[Buffer, weakref.ref]] = {}
-        self._plans: dict[tuple[int, Phase], tuple[_Known, Lowering, list[int]]] = {}
+        self._lowerings: dict[tuple[int, Phase], tuple[_Known, Lowering, list[int]]] = {}
         self._recomputing = False
         self._views = 0
         self._calls = 0
@@ -209,7 +206,7 @@ class Tracer(torch_private.DispatchMode):
         if call.op in _READERS:
             return self._read(call, tensors)
         try:
-            result = call.inputs[0] if _changes_only_itself(call) else shapes.infer(call)
+            result = call.inputs[0] if _changes_only_itself(call) else infer(call)
         except (RuntimeError, NotImplementedError) as error:
             dynamic = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(call.op.tags)
             if not (dynamic or isinstance(error, NotImplementedError) or call.op.namespace != "aten"):
@@ -222,18 +219,18 @@ class Tracer(torch_private.DispatchMode):
 
     def _read(self, call: Call, tensors: list[Tensor]) -> Any:
         event = self._event(call, tensors)
-        if self._given_answers:
-            return self._given_answers.value(event)
+        if self._given_readings:
+            return self._given_readings.value(event)
         value = self.values.read(event)
-        self.answers.append(Answer(call.op, value.clone() if isinstance(value, Tensor) else value))
+        self.readings.append(Reading(call.op, value.clone() if isinstance(value, Tensor) else value))
         return value
 
     def _run_for_shapes(self, call: Call, tensors: list[Tensor], dynamic: bool) -> Any:
         """For a call whose result's shape depends on values, or that this version of PyTorch has no meta kernel for."""
         event = self._event(call, tensors)
         event.for_shape = True
-        if self._given_answers:
-            return self._given_answers.shapes(event)
+        if self._given_readings:
+            return self._given_readings.shapes(event)
         if self.scale.probing:
             raise NotAffine
         try:
@@ -245,7 +242,7 @@ class Tracer(torch_private.DispatchMode):
                 f"torch {torch.__version__} can neither work out the shapes of {call.name} nor run it on the CPU at "
                 "this size. The model is not at fault, and a later version of torch may do"
             ).with_traceback(error.__traceback__) from None
-        self.answers.append(Answer(call.op, result))
+        self.readings.append(Reading(call.op, result))
         return result
 
     def _results(self, known: _Known, tensors: list[Tensor], outputs: list[Tensor]) -> Any:
@@ -268,30 +265,30 @@ class Tracer(torch_private.DispatchMode):
     def _event(self, call: Call, tensors: list[Tensor]) -> Event:
         return Event(call, [self.buffer(tensor) for tensor in tensors], [int(x.storage_offset()) for x in tensors])
 
-    def _plan(self, known: _Known, has_outputs: bool) -> tuple[_Known, Lowering, list[int]]:
+    def _lower(self, known: _Known, has_outputs: bool) -> tuple[_Known, Lowering, list[int]]:
         variant = self.phase, self.scale, registry.USER_RULES.get(known.call.name) if registry.USER_RULES else None
-        if variant not in known.plans:
+        if variant not in known.lowerings:
             outputs = list(specs_in(known.result)) if has_outputs else []
-            known.plans[variant] = lower(known.call, outputs, self.phase, self.scale)
-        plan = known.plans[variant]
-        kernels = [self.kernels.setdefault(step.kernel, len(self.kernels)) for step in plan.steps]
-        self._plans[id(known), self.phase] = known, plan, kernels
-        return known, plan, kernels
+            known.lowerings[variant] = lower(known.call, outputs, self.phase, self.scale)
+        lowering = known.lowerings[variant]
+        kernels = [self.kernels.setdefault(step.kernel, len(self.kernels)) for step in lowering.steps]
+        self._lowerings[id(known), self.phase] = known, lowering, kernels
+        return known, lowering, kernels
 
     def _record(self, known: _Known, tensors: list[Tensor], outputs: list[Tensor]) -> None:
-        _, plan, kernels = self._plans.get((id(known), self.phase)) or self._plan(known, bool(outputs))
+        _, lowering, kernels = self._lowerings.get((id(known), self.phase)) or self._lower(known, bool(outputs))
         event = self._event(known.call, tensors)
         made = [self.buffer(tensor) for tensor in outputs]
-        flops = sum(step.kernel.flops.fixed for step in plan.steps)
+        flops = sum(step.kernel.flops.fixed for step in lowering.steps)
         self.values.log(event, known.result, made, [event.buffers[slot] for slot in known.mutated], flops)
         slots = event.buffers + made
-        for size_bytes in plan.temporary_bytes:
+        for size_bytes in lowering.temporary_bytes:
             slots.append(Buffer(size_bytes, "temporary", len(self.nodes), len(self.nodes) + len(kernels) - 1))
             self.buffers.append(slots[-1])
         # A reentrant checkpoint's second pass shows only in that it turns gradients on again.
         recomputed = self.phase == "backward" and (self._recomputing or torch.is_grad_enabled())
         module = self.module if recomputed or self.phase == "forward" else self._backward_module()
-        for step, kernel in zip(plan.steps, kernels, strict=True):
+        for step, kernel in zip(lowering.steps, kernels, strict=True):
             producers = sorted({slots[slot].writer for slot in step.reads} - {-1})
             for slot in step.writes:
                 slots[slot].writer = len(self.nodes)

@@ -1,4 +1,4 @@
-"""Running a model's code without a mark on the process: its random draws, warnings and logs stay in this thread."""
+"""Running a model's code without a mark on the process: its draws, warnings, logs and tensors stay as found."""
 
 import contextlib
 import functools
@@ -13,8 +13,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from gpucast.graph.trace import torch_private
+from gpucast.graph.ops import torch_private
+from gpucast.graph.ops.lowering import mutated_arguments
 from gpucast.graph.trace.patching import Patches, ignored, patched, restoring
 
 _PYTHON_DRAWS = [name for name in random.__all__ if hasattr(random.Random, name)]
@@ -117,3 +119,29 @@ def undisturbed() -> Iterator[None]:
     draws = Draws()
     with shielded(draws), draws:
         yield
+
+
+class HostTensors:
+    """This undoes what a trace changes in real tensors, which a model can reach through globals and closures."""
+
+    def __init__(self) -> None:
+        self._gradients: dict[int, tuple[Tensor, Tensor | None]] = {}
+        self._contents: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def protect(self, op: Any, args: tuple, tensors: list[Tensor]) -> None:
+        for tensor in tensors:
+            if not tensor.is_meta and tensor.requires_grad and tensor.is_leaf and id(tensor) not in self._gradients:
+                self._gradients[id(tensor)] = tensor, tensor.grad
+                tensor.grad = None
+        for index, _ in mutated_arguments(op):
+            target = args[index] if index < len(args) else None
+            changes = isinstance(target, Tensor) and not target.is_meta and torch.Tag.inplace_view not in op.tags
+            if changes and target is not None and id(target) not in self._contents:
+                self._contents[id(target)] = target, target.clone()
+
+    def restore(self) -> None:
+        for tensor, gradient in self._gradients.values():
+            tensor.grad = gradient
+        for tensor, contents in reversed(self._contents.values()):
+            if tensor.shape == contents.shape:
+                tensor.data.copy_(contents)

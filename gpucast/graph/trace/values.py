@@ -10,15 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gpucast.graph.batching import NotAffine, Scale
 from gpucast.graph.ir import Role
-from gpucast.graph.ops.calls import Call, Spec, specs_in
+from gpucast.graph.ops.calls import Call, NotAffine, Scale, Spec, specs_in
 from gpucast.graph.ops.lowering import reads_first_input
 from gpucast.graph.trace.example import Example
 from gpucast.graph.trace.on_cpu import run_on_cpu
-from gpucast.graph.trace.trees import tensors_in
+from gpucast.graph.trace.structural_copy import tensors_in
 from gpucast.graph.trace.undisturbed import Draws
-from gpucast.graph.trace.uniform import read_uniform
 
 MAX_REAL_BYTES = 4 * 2**30
 MAX_REAL_FLOPS = 2 * 10**12
@@ -39,6 +37,8 @@ _ROUTERS = {aten.topk.default, aten.argmax.default, aten.max.dim}
 _MASKERS = {aten.index.Tensor, aten.masked_select.default}  # the mask alone decides their result's shape
 _CPU = torch.device("cpu")
 _order = operator.attrgetter("order")
+
+_KEEP_THE_NUMBER = {aten.all.default, aten.any.default, aten._to_copy.default}
 
 
 class Refusal(BaseException):
@@ -117,7 +117,7 @@ class Values:
         event.order = self._count
         needs = self._needs(event, self._balanced)
         is_made_up = self._example.stand_in and all(map(_is_made_up_ones, needs.sources))
-        if is_made_up and (number := read_uniform(event, needs.events, needs.sources)) is not None:
+        if is_made_up and (number := _read_uniform(event, needs.events, needs.sources)) is not None:
             return number
         if needs.stale:
             self._held, self._held_bytes = {}, 0
@@ -298,3 +298,36 @@ def _invent(tensor: Tensor, name: str, role: Role, generator: torch.Generator) -
         tensor.uniform_(-bound, bound, generator=generator)
     elif not name.endswith(("bias", "mean")):
         tensor.fill_(1)
+
+
+def _read_uniform(reader: Event, events: Sequence[Event], ones: Sequence[Buffer]) -> bool | float | None:
+    """Return the number that `reader` reads after `events` on inputs that are all ones, or None if it cannot tell.
+
+    It works on one element of each tensor. transformers asks whether a mask is all ones, and at the probe batch that
+    mask would take gigabytes.
+    """
+    if reader.call.op is not aten._local_scalar_dense.default:
+        return None
+    numbers = {buffer: torch.ones((), dtype=buffer.source[2].dtype, device="cpu") for buffer in ones if buffer.source}
+    for event in events:
+        if len(event.made) != 1 or event.mutated or (result := _run_on_numbers(event, numbers)) is None:
+            return None
+        numbers[event.made[0]] = result
+    last = numbers.get(reader.buffers[0])
+    return None if last is None or last.dtype != reader.call.inputs[0].dtype else last.item()
+
+
+def _run_on_numbers(event: Event, numbers: dict[Buffer, Tensor]) -> Tensor | None:
+    op, specs = event.call.op, event.call.inputs
+    given = [numbers[buffer] for buffer in event.buffers if buffer in numbers]
+    if [x.dtype for x in given] != [spec.dtype for spec in specs] or not all(spec.numel for spec in specs):
+        return None
+    if not (op in _KEEP_THE_NUMBER or op is aten.sum.default or torch.Tag.pointwise in op.tags):
+        return None
+
+    def one_element(spec: Spec) -> Tensor:
+        return given.pop(0).reshape([1] * len(spec.shape))
+
+    args, kwargs = event.call.thaw(one_element)
+    result = op(*args, **{name: value for name, value in kwargs.items() if name not in ("device", "pin_memory")})
+    return result * specs[0].numel if op is aten.sum.default else result

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpucast.graph.ops.calls import Call, freeze, spec_of
-from gpucast.graph.ops.shapes import infer
+from gpucast.graph.ops.lowering import infer
 
 aten = torch.ops.aten
 

@@ -5,11 +5,9 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from gpucast.graph.batching import Scale
 from gpucast.graph.ir import Affine, Kernel, Kind, Operand, Phase, Role
-from gpucast.graph.ops.calls import Call, Spec, specs_in
-from gpucast.graph.ops.lowering import lower
-from gpucast.graph.ops.shapes import infer
+from gpucast.graph.ops.calls import Call, Scale, Spec, dtype_name, specs_in
+from gpucast.graph.ops.lowering import infer, lower
 
 # "plain" is the workload's own precision.
 Format = Literal["plain", "fp8", "fp8-block", "mxfp8", "nvfp4", "mxfp4", "int4"]
@@ -67,9 +65,9 @@ def fused_launch(
         op=f"fused.{name}",
         kind=kind,
         phase="forward",
-        dtype=_dtype_name(inputs[0]),
-        inputs=tuple(Operand(x.shape, None, _dtype_name(x), "contiguous") for x in inputs),
-        outputs=tuple(Operand(x.shape, None, _dtype_name(x), "contiguous") for x in outputs),
+        dtype=dtype_name(inputs[0].dtype),
+        inputs=tuple(Operand(x.shape, None, dtype_name(x.dtype), "contiguous") for x in inputs),
+        outputs=tuple(Operand(x.shape, None, dtype_name(x.dtype), "contiguous") for x in outputs),
         flops=Affine(0),
         read_bytes=Affine(sum(x.size_bytes for x in inputs)),
         written_bytes=Affine(sum(x.size_bytes for x in outputs)),
@@ -108,7 +106,3 @@ def _held(
         ),
         *(Held("activation", x.numel, x.size_bytes) for x in outputs),
     )
-
-
-def _dtype_name(x: Spec) -> str:
-    return str(x.dtype).removeprefix("torch.")

@@ -6,8 +6,8 @@ import torch
 
 from gpucast.graph.ir import Experts
 from gpucast.graph.ops.calls import Call, Spec, dense, ordered
+from gpucast.graph.ops.lowering import infer
 from gpucast.graph.ops.one_node.launches import Format, Launch, aten_launch, fused_launch, in_formats
-from gpucast.graph.ops.shapes import infer
 
 aten = torch.ops.aten
 

@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from gpucast.graph.batching import NotAffine
-from gpucast.graph.ops.calls import Spec, check_dtypes, dense
+from gpucast.graph.ops.calls import NotAffine, Spec, check_dtypes, dense
 from gpucast.graph.ops.launcher import Launcher
 from gpucast.graph.ops.registry import Work, register
 

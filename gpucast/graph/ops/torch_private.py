@@ -8,16 +8,24 @@ import contextlib
 import copy
 import importlib
 import sys
+import traceback
 from collections.abc import Callable, Iterator
-from types import FrameType, FunctionType
+from pathlib import Path
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.torch_version import TorchVersion
 from torch.utils import _python_dispatch, checkpoint
+
+from gpucast.errors import GpucastError
+from gpucast.graph.blame import describe_error, is_ours
 
 MODULES = "torch._", "torch.utils._"  # how the names of private modules start
 MODULE_CALL = nn.Module, "_call_impl"  # what calling a module calls, and what runs its hooks
+
+OLDEST, NEWEST = "2.9", "2.14"  # that the tests have run on
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):
@@ -187,3 +195,25 @@ def callers_modes_set_aside() -> Iterator[None]:
     finally:
         for mode in reversed(function_modes):
             torch.overrides._push_mode(mode)
+
+
+def require_supported_torch() -> None:
+    if TorchVersion(torch.__version__) < f"{OLDEST}.0.dev0":
+        raise GpucastError(f"gpucast needs torch {OLDEST} or later, and this is {torch.__version__}. Upgrade torch.")
+
+
+def version_fault(error: Exception) -> str | None:
+    """A message if `error` says that this version of PyTorch lacks something, and None if the model is at fault."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    path = Path(frame.f_code.co_filename)
+    owner = getattr(error, "obj", None) if isinstance(error, AttributeError) else None
+    lacks_name = isinstance(owner, ModuleType) and owner.__name__.partition(".")[0] == "torch"
+    in_private = path.name == "torch_private.py" and isinstance(error, (AttributeError, ImportError))
+    if is_ours(path) and (in_private or lacks_name):
+        return (
+            f"gpucast cannot capture with torch {torch.__version__}, which lacks something that it uses. The model is "
+            f"not at fault: install a torch from {OLDEST} to {NEWEST}. {describe_error(error)}"
+        )
+    if lacks_name:
+        return f"The model uses something that torch {torch.__version__} lacks. {describe_error(error)}"
+    return None

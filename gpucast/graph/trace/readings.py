@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gpucast.graph.batching import PROBE_BATCH, NotAffine, Scale
-from gpucast.graph.ops.calls import Spec, dense
+from gpucast.graph.ops.calls import PROBE_BATCH, NotAffine, Scale, Spec, dense
 from gpucast.graph.ops.registry import stem
 from gpucast.graph.trace.values import Event
 
@@ -19,15 +18,15 @@ _COUNTERS = {"sum", "bincount", "histc", "count_nonzero", "scatter_add", "index_
 _SELECTORS = {"nonzero", "masked_select", "repeat_interleave", "index"}  # their results are as long as they find
 
 
-class Answer(NamedTuple):
+class Reading(NamedTuple):
     op: Any
     value: Any  # a number, a real tensor, or the specs of a result whose shape depends on values
 
 
-class Answers:
-    def __init__(self, answers: Sequence[Answer], per_sample: bool) -> None:
+class Readings:
+    def __init__(self, readings: Sequence[Reading], per_sample: bool) -> None:
         """`per_sample` says that they are one sample's, and that each sample of a batch may be taken to be like it."""
-        self._waiting, self._per_sample = iter(answers), per_sample
+        self._waiting, self._per_sample = iter(readings), per_sample
         self._scale = Scale(probing=True)
 
     def value(self, event: Event) -> Any:
@@ -54,10 +53,10 @@ class Answers:
         return dense(shape, result.dtype)
 
     def _next(self, event: Event) -> Any:
-        answer = next(self._waiting, None)
-        if answer is None or answer.op is not event.call.op:
+        reading = next(self._waiting, None)
+        if reading is None or reading.op is not event.call.op:
             raise NotAffine
-        return answer.value
+        return reading.value
 
     def _grown(self, count: Any) -> Any:
         if not self._per_sample:

@@ -1,11 +1,35 @@
-"""The training step of a LightningModule, which may run more than its `forward` does. Lightning is not imported."""
+"""What a training step runs: the loss, or a LightningModule's own `training_step`. Lightning is not imported."""
 
 import inspect
+from collections.abc import Mapping
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
 
+from gpucast.errors import GpucastError
 from gpucast.graph.trace.patching import ignored
+from gpucast.graph.trace.structural_copy import tensors_in
+
+
+def training_loss(output: Any) -> Tensor:
+    """The model's own loss if it returns one; else cross-entropy on each matrix of logits and the mean of the rest."""
+    own = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    tensors = [tensor for tensor in tensors_in(output if own is None else own) if tensor.requires_grad]
+    if not tensors:
+        raise GpucastError("The model cannot be trained: nothing that it returns depends on a trainable parameter.")
+    scalars = [tensor for tensor in tensors if tensor.dim() == 0]
+    first, *others = scalars or [_stand_in(tensor) if own is None else tensor.mean() for tensor in tensors]
+    return sum(others, first)
+
+
+def _stand_in(output: Tensor) -> Tensor:
+    if output.is_complex():
+        return output.abs().mean()
+    if output.dim() != 2:
+        return output.mean()
+    return functional.cross_entropy(output, output.new_zeros(len(output), dtype=torch.long))
 
 
 def has_training_step(module: nn.Module) -> bool:
