@@ -184,7 +184,10 @@ def _rows(kernel: Kernel, main: Operand | None) -> tuple[float, float, float, fl
         return 0, 0, 0, 0
     output, batched = kernel.outputs[0], main.batch_dim is not None
     values, channels_first = math.prod(main.shape), main.layout != "channels_last" and len(main.shape) > 2
-    if kernel.kind in ("layer_norm", "softmax"):
+    if "weight_norm" in kernel.op:
+        # A row is all that shares one norm, such as a whole filter. The last dimension is only its width in taps.
+        rows, rows_grow = math.prod(kernel.outputs[1].shape), False
+    elif kernel.kind in ("layer_norm", "softmax"):
         rows, rows_grow = values / main.shape[-1], batched
     elif kernel.kind == "group_norm":
         statistics = [x for x in (*kernel.outputs, *kernel.inputs) if len(x.shape) == 2]

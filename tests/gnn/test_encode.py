@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from gpucast.gnn.checkpoint import load_checkpoint
-from gpucast.gnn.encode import KERNEL_COLUMNS, NODE_COLUMNS, Columns, encode
+from gpucast.gnn.encode import KERNEL_COLUMNS, KINDS, NODE_COLUMNS, Columns, encode
 from gpucast.gnn.setting import Setting
 from gpucast.graph.build import build_graph
 from gpucast.graph.recipe import Recipe
@@ -46,3 +46,14 @@ def test_a_step_does_not_depend_on_what_shares_its_pass_and_its_nodes_add_up():
     for graph, setting, step in zip(graphs, settings, together, strict=True):
         assert np.isclose(ensemble.step_times([graph], [setting])[0].step_ms, step.latency_ms, rtol=1e-5)
         assert np.isclose(step.node_ms.sum(), step.latency_ms)
+
+
+def test_weight_norm_has_a_row_for_each_filter_and_costs_little_beside_its_convolution():
+    plain, normed = nn.Conv1d(512, 1024, 3), nn.utils.parametrizations.weight_norm(nn.Conv1d(512, 1024, 3))
+    workload = Workload(batch=16, mode="train")
+    graphs = [encode(capture_module(model, (torch.empty(16, 512, 1000),), {}, workload)) for model in (plain, normed)]
+    kernels = Columns(graphs[1].kernels, KERNEL_COLUMNS)
+    norms = kernels["kind"] == KINDS.index("layer_norm")
+    assert [kernels[name][norms].tolist() for name in ("rows", "row_length")] == [[1024] * 2, [512 * 3] * 2]
+    without, with_norm = load_checkpoint().ensemble.step_times(graphs, [Setting(find_device("a100"), workload)] * 2)
+    assert with_norm.device_ms < 1.2 * without.device_ms
