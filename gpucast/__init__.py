@@ -9,14 +9,14 @@ from typing import Any
 from gpucast.errors import GpucastError
 
 _HOMES = {
-    "GenerationPrediction": "gpucast.forecast.generation.prediction",
+    "GenerationPrediction": "gpucast.forecast.generation_prediction",
     "Prediction": "gpucast.forecast.prediction",
     "RecorderCallback": "gpucast.recorder.callback",
     "explain": "gpucast.forecast.explain",
     "layouts": "gpucast.forecast.layouts",
     "phase": "gpucast.recorder.session",
     "predict": "gpucast.forecast.predict",
-    "predict_generation": "gpucast.forecast.generation.predict",
+    "predict_generation": "gpucast.forecast.predict_generation",
     "record": "gpucast.recorder.session",
     "register_operator": "gpucast.graph.ops.registry",
     "sweep": "gpucast.forecast.sweep",

@@ -16,7 +16,7 @@ PrecisionName = Literal[
 Optimizer = Literal["adamw", "adamw-fused", "adamw-8bit", "adam", "sgd", "sgd-plain", "none"]
 Strategy = Literal["ddp", "dp", "zero1", "zero2", "zero3", "fsdp", "hsdp", "tensor", "pipeline"]
 Recompute = Literal["none", "full", "selective"]
-WeightFormat = Literal["fp8", "int8", "int4", "nf4", "fp4"]
+WeightFormat = Literal["fp8", "int8", "int4", "awq", "gptq", "nf4", "fp4", "bf16", "fp16"]
 Dtype = Literal["float32", "float16", "bfloat16"]
 
 MAX_BATCH = 2**24
@@ -158,7 +158,8 @@ class Workload:
     )
     weights: WeightFormat | None = keyword(
         None,
-        "The format of the linear layers' weights; in training, of the frozen ones. Default: as precision says.",
+        "The format of the linear layers' weights; in training, of the frozen ones. Default: as the model's config, "
+        "or else precision, says.",
         affects="rewrite",
     )
     fused_kernels: bool = keyword(
@@ -283,7 +284,8 @@ class Workload:
 @lru_cache(maxsize=4096)
 def _mesh(gpus: int, gpus_per_node: int, division: Division, tensor: int, pipeline: int) -> Mesh:
     degrees, left = Mesh(tensor=tensor, pipeline=pipeline)._asdict(), gpus // (tensor * pipeline)
-    own = math.gcd(left, max(gpus_per_node // tensor, 1)) if division.within_node else left
+    room = max(gpus_per_node // tensor, 1)
+    own = math.gcd(left, room) if division.within_node and left > room else left
     degrees[division.axis] *= own
     degrees["replicate"] *= left // own
     return Mesh(**degrees)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 
-from gpucast.forecast.summary import duration
+from gpucast.forecast.phrases import duration
 from gpucast.io.printable import printable
 
 Show = Callable[[str, int, int], None]

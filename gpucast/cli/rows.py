@@ -14,7 +14,7 @@ from gpucast.io.files import write_atomically
 from gpucast.io.printable import printable
 
 if TYPE_CHECKING:
-    from gpucast.forecast.sweep import Sweep
+    from gpucast.forecast.grid import Table
 
 Plot = Annotated[Path | None, typer.Option(help="Draw the rows in this .png, .svg or .pdf file.")]
 Out = Annotated[Path | None, typer.Option(help="Also write the rows to this .csv or .json file.")]
@@ -33,7 +33,7 @@ def check_outputs(as_csv: bool, as_json: bool, out: Path | None, plot: Path | No
         check_picture(plot)
 
 
-def write_rows(found: "Sweep", table: Callable[[], str], as_csv: bool, as_json: bool, out: Path | None) -> None:
+def write_rows(found: "Table", table: Callable[[], str], as_csv: bool, as_json: bool, out: Path | None) -> None:
     from gpucast.report.sweep import sweep_csv
 
     formats = {".json": lambda: json.dumps(found.rows, indent=2) + "\n", ".csv": lambda: sweep_csv(found)}

@@ -30,12 +30,17 @@ def hardware_fields(request: Request) -> dict[str, Any]:
 
 @lru_cache(maxsize=4096)  # a sweep asks about the same workloads on each GPU
 def changed_keywords(values: Workload | Recipe) -> dict[str, Any]:
-    """Those that differ from their defaults and have no field of their own. Training always names its optimizer."""
-    found = {}
+    """Those that differ from their defaults, have an effect, and have no field of their own."""
     schema: type = type(values)
-    for each in keywords_of(schema):
-        value = getattr(values, each.name)
-        is_stated = values.mode == "train" if isinstance(values, Workload) and each.name == "optimizer" else None
-        if each.name not in _OWN_FIELDS and (value != each.default if is_stated is None else is_stated):
-            found[each.name] = list(value) if isinstance(value, tuple) else value
-    return found
+    found = {each.name: getattr(values, each.name) for each in keywords_of(schema) if each.name not in _OWN_FIELDS}
+    defaults = {each.name: each.default for each in keywords_of(schema)}
+    if isinstance(values, Workload):
+        trains, mesh = values.mode == "train", values.mesh
+        defaults["optimizer"] = None  # training always names it
+        found["micro_batches"] = values.pipeline_batches[0]
+        applies = {"optimizer": trains, "recompute": trains, "sequence_parallel": mesh.tensor > 1}
+        applies["micro_batches"] = mesh.pipeline > 1
+        found = {name: value for name, value in found.items() if applies.get(name, True)}
+    return {
+        name: list(each) if isinstance(each, tuple) else each for name, each in found.items() if each != defaults[name]
+    }

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from gpucast.forecast.phrases import figure_text
 from gpucast.forecast.request import Request
-from gpucast.forecast.summary import figure_text
 from gpucast.gnn.intervals import Reasons
 from gpucast.gnn.scope import Scope, arithmetic, style
 from gpucast.graph.ir import Graph

@@ -1,104 +1,187 @@
-"""From a sweep's rows to a decision: filters, the Pareto front and the ranking."""
+"""From a table's rows to a decision: the filters, the Pareto front and the ranking."""
 
 import math
-import numbers
+from abc import ABC, abstractmethod
 from collections import defaultdict
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, NamedTuple
 
-from gpucast.errors import GpucastError, check_choice
-from gpucast.forecast.summary import figure_text, gpus_text
-from gpucast.schema import plain
+from gpucast.errors import GpucastError
+from gpucast.forecast.phrases import figure_text, gpus_text
+from gpucast.schema import check_keywords, keyword
 
-SweepRow = dict[str, Any]
+Row = dict[str, Any]
+Rank = Literal["throughput", "latency", "cost"]
 
-RANKS = ("throughput", "latency", "cost")
+
+class Limit(NamedTuple):
+    """A keyword that keeps only the rows with at most its value in a column."""
+
+    keyword: str
+    column: str
+    what: str  # that the column times
+    unit: str = "ms"
+    column_per_unit: float = 1
 
 
 @dataclass(frozen=True, kw_only=True)
-class Choice:
-    fits: bool = False
-    max_latency_ms: float | None = None
-    deadline_hours: float | None = None
-    prices: dict[str, float] = field(default_factory=dict)  # of one GPU for an hour, by its name
-    rank: str | None = None
+class Choice(ABC):
+    """What is asked of a table. Steps and generation each name their own columns and limits."""
+
+    RANKED: ClassVar[dict[Rank, str]]
+    LIMITS: ClassVar[tuple[Limit, ...]]
+
+    fits: bool = keyword(False, "Keep only the rows that fit in memory, with all their requests.", affects="choice")
+    rank: Rank | None = keyword(None, "The order of the rows. Default: by cost, given prices.", affects="choice")
 
     def __post_init__(self) -> None:
-        if not isinstance(plain(self.fits), int | None):
-            raise GpucastError(f"fits must be True or False, not {self.fits!r}.")
-        for name in ("max_latency_ms", "deadline_hours"):
-            value: Any = getattr(self, name)
-            is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-            if value is not None and not (is_number and value > 0):
-                raise GpucastError(f"{name} must be a number above 0, not {value!r}.")
-        if self.rank is not None:
-            check_choice("rank", self.rank, RANKS)
-        if self.rank == "cost" and not self.prices:
+        check_keywords(self)
+
+    @property
+    def limits(self) -> dict[Limit, float]:
+        """Those that were given, with their values."""
+        return {limit: value for limit in self.LIMITS if (value := getattr(self, limit.keyword))}
+
+    def check_prices(self, prices: object) -> None:
+        if self.rank == "cost" and not prices:
             raise GpucastError("Ranking by cost needs prices: a file with the columns gpu and price_per_hour.")
 
-    def keeps(self, row: SweepRow) -> bool:
-        """A row that failed is always kept, so that no model drops out unseen."""
-        return row["error"] is not None or (
-            (row["fits"] or not self.fits)
-            and row["latency_ms"] <= (self.max_latency_ms or math.inf)
-            and (self.deadline_hours is None or row["epoch_s"] <= 3600 * self.deadline_hours)
-        )
+    def is_quick(self, row: Row) -> bool:
+        return all(row[limit.column] <= value * limit.column_per_unit for limit, value in self.limits.items())
 
-    def of_one_model(self, rows: list[SweepRow]) -> list[SweepRow]:
-        """The rows that pass the filters, with their `pareto` marks filled in."""
-        rows = [row for row in rows if self.keeps(row)]
+    def keeps(self, row: Row) -> bool:
+        """A row that failed is always kept, so that no combination drops out unseen."""
+        return row["error"] is not None or (self._has_room(row) and self.is_quick(row))
+
+    def ordered(self, rows: list[Row], has_prices: bool) -> list[Row]:
+        """The rows in their order, with their `pareto` marks. What cannot run is on no front, and comes last."""
         rivals = defaultdict(list)
         for row in rows:
-            if row["fits"] and (row["price_per_hour"] or not self.prices):
-                # Without prices nothing says what a further GPU is worth, so each count has a front of its own.
-                rivals[row["mode"], None if self.prices else row["gpus"]].append(row)
+            if self.runs_at_once(row) and (row["price_per_hour"] or not has_prices):
+                rivals[self._contest(row, has_prices)].append(row)
         for group in rivals.values():
-            mark_front(group, "samples_per_s", "cost_per_million_samples" if self.prices else "latency_ms")
-        return rows
+            self._mark_front(group, has_prices)
+        if not (rank := self.rank or ("cost" if has_prices else None)):
+            return rows
 
-    def nearest(self, rows: list[SweepRow]) -> list[SweepRow]:
-        """The few rows that `why_none` needs: those that come nearest to passing each filter."""
-        rows = [row for row in rows if row["error"] is None]
-        fitting = [row for row in rows if row["fits"] or not self.fits]
-        quick = [row for row in fitting if row["latency_ms"] <= (self.max_latency_ms or math.inf)]
-        stages = (rows, "peak_device_bytes"), (fitting, "latency_ms"), (quick, "epoch_s")
-        return [min(left, key=lambda row: row[name] or 0) for left, name in stages if left]
+        def place(row: Row) -> tuple[object, ...]:
+            # Requests that have to wait keep a GPU full, and so would seem the cheapest.
+            return row["error"] is not None, not row["fits"], not self.runs_at_once(row), self._badness(row, rank)
 
-    def why_none(self, nearest: list[SweepRow]) -> str:
-        """Which filter took the last rows, given those of `nearest`."""
-        row, that_fits = nearest[-1], " that fits" * bool(self.fits)
-        where = f"{row['model']} on {gpus_text(row)} at a batch of {row['batch']:,}"
-        if len(nearest) == 1:
-            reason = f"none fits in memory. The smallest, {where}, needs {row['peak_device_bytes'] / 2**30:,.1f} GiB"
-        elif len(nearest) == 2:
-            step, limit = figure_text(row["latency_ms"]), f"{self.max_latency_ms:g}"
-            reason = f"the quickest step{that_fits}, {where}, takes {step} ms, and max_latency_ms is {limit}"
-        else:
-            hours, limit = figure_text(row["epoch_s"] / 3600), f"{self.deadline_hours:g}"
-            reason = f"the quickest run{that_fits}, {where}, takes {hours} hours, and deadline_hours is {limit}"
+        return sorted(rows, key=place)
+
+    def why_none(self, rows: list[Row]) -> str:
+        """Which filter took the last of the rows, none of which has failed."""
+        left, reason = list(filter(self._has_room, rows)), self._why_none_fits(rows)
+        for limit, value in self.limits.items():
+            if left:
+                row = min(left, key=lambda row: row[limit.column])
+                reason = (
+                    f"the quickest {limit.what}{' that fits' * self.fits}, {self._where(row)}, takes "
+                    f"{figure_text(row[limit.column] / limit.column_per_unit)} {limit.unit}, "
+                    f"and {limit.keyword} is {value:g}"
+                )
+                left = [row for row in left if row[limit.column] <= value * limit.column_per_unit]
         return f"No combination passes the filters: {reason}."
 
-    def ranked(self, rows: list[SweepRow]) -> list[SweepRow]:
-        rank = self.rank or ("cost" if self.prices else None)
-        if rank is None:
-            return rows
-        column = {"throughput": "samples_per_s", "latency": "latency_ms", "cost": "cost_per_million_samples"}[rank]
-        return best_first(rows, column, more_is_better=rank == "throughput")
+    @staticmethod
+    def runs_at_once(row: Row) -> bool:
+        return bool(row["fits"])
+
+    def _has_room(self, row: Row) -> bool:
+        return self.runs_at_once(row) or not self.fits
+
+    def _badness(self, row: Row, rank: Rank) -> float:
+        value = row[self.RANKED[rank]]
+        return math.inf if value is None else -value if rank == "throughput" else value
+
+    def _mark_front(self, rows: list[Row], has_prices: bool) -> None:
+        """A row is on the front unless another is no worse in both goals, and differs."""
+        first, second = self._goals(has_prices)
+        best = -math.inf, math.inf
+        for point, index in sorted(
+            ((self._badness(r, first), self._badness(r, second)), i) for i, r in enumerate(rows)
+        ):
+            if point[1] < best[1] or point == best:
+                rows[index]["pareto"], best = True, point
+
+    @abstractmethod
+    def _goals(self, has_prices: bool) -> tuple[Rank, Rank]:
+        """The two that the front trades against each other."""
+
+    @abstractmethod
+    def _contest(self, row: Row, has_prices: bool) -> object:
+        """Equal for the rows that compete for one front."""
+
+    @abstractmethod
+    def _where(self, row: Row) -> str: ...
+
+    @abstractmethod
+    def _why_none_fits(self, rows: list[Row]) -> str: ...
 
 
-def best_first(rows: list[SweepRow], column: str, more_is_better: bool) -> list[SweepRow]:
-    """What does not fit comes after all that does, and what failed comes last."""
-    sign = -1 if more_is_better else 1
-    return sorted(
-        rows,
-        key=lambda row: (row["error"] is not None, not row["fits"], row[column] is None, sign * (row[column] or 0)),
+@dataclass(frozen=True, kw_only=True)
+class StepChoice(Choice):
+    RANKED: ClassVar = {"throughput": "samples_per_s", "latency": "latency_ms", "cost": "cost_per_million_samples"}
+    LIMITS: ClassVar = (
+        Limit("max_latency_ms", "latency_ms", "step"),
+        Limit("deadline_hours", "epoch_s", "run", "hours", 3600),
     )
 
+    max_latency_ms: float | None = keyword(None, "Keep only steps this short.", affects="choice")
+    deadline_hours: float | None = keyword(None, "Keep only what gets through the epoch in time.", affects="choice")
 
-def mark_front(rows: list[SweepRow], rate: str, other: str, more_is_better: bool = False) -> None:
-    """A row is on the front unless another has at least its `rate`, is no worse in `other`, and differs."""
-    sign, best = -1 if more_is_better else 1, (0.0, math.inf)
-    for row in sorted(rows, key=lambda row: (-row[rate], sign * row[other])):
-        point = row[rate], sign * row[other]
-        if point[1] < best[1] or point == best:
-            row["pareto"], best = True, point
+    def _goals(self, has_prices: bool) -> tuple[Rank, Rank]:
+        return "throughput", "cost" if has_prices else "latency"
+
+    def _contest(self, row: Row, has_prices: bool) -> object:
+        # Without prices nothing says what a further GPU is worth, so each count has a front of its own.
+        return *map(row.get, ("model", "size", "seq_len", "head", "mode")), None if has_prices else row["gpus"]
+
+    def _where(self, row: Row) -> str:
+        return f"{row['model']} on {gpus_text(row)} at a batch of {row['batch']:,}"
+
+    def _why_none_fits(self, rows: list[Row]) -> str:
+        row = min(rows, key=lambda row: row["peak_device_bytes"])
+        return (
+            f"none fits in memory. The smallest, {self._where(row)}, needs {row['peak_device_bytes'] / 2**30:,.1f} GiB"
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationChoice(Choice):
+    RANKED: ClassVar = {"throughput": "tokens_per_s_per_gpu", "latency": "token_ms", "cost": "cost_per_million_tokens"}
+    LIMITS: ClassVar = (
+        Limit("max_first_token_ms", "first_token_ms", "first token"),
+        Limit("max_token_ms", "token_ms", "token"),
+    )
+
+    max_first_token_ms: float | None = keyword(None, "Keep only rows with a first token this soon.", affects="choice")
+    max_token_ms: float | None = keyword(None, "Keep only rows with later tokens this quick.", affects="choice")
+
+    @staticmethod
+    def runs_at_once(row: Row) -> bool:
+        return bool(row["fits"]) and row["running"] == requests_of(row)
+
+    def _has_room(self, row: Row) -> bool:
+        """What cannot run meets no limit on its times."""
+        return super()._has_room(row) and (row["fits"] or not self.limits)
+
+    def _goals(self, has_prices: bool) -> tuple[Rank, Rank]:
+        return "latency", "cost" if has_prices else "throughput"
+
+    def _contest(self, row: Row, has_prices: bool) -> object:
+        return row["model"], row["prompt_tokens"], row["output_tokens"]
+
+    def _where(self, row: Row) -> str:
+        return f"{row['model']} on {gpus_text(row)} with {requests_of(row):,} request{'s' * (requests_of(row) > 1)}"
+
+    def _why_none_fits(self, rows: list[Row]) -> str:
+        row = max(rows, key=lambda row: (row["max_batch"] / requests_of(row), -row["peak_allocated_bytes"]))
+        if row["max_batch"]:
+            return f"none fits at once. The nearest, {self._where(row)}, has room for {row['max_batch']:,}"
+        return f"none fits. The smallest, {self._where(row)}, needs {row['peak_allocated_bytes'] / 2**30:,.1f} GiB"
+
+
+def requests_of(row: Row) -> int:
+    return row["batch"] or row["concurrency"]

@@ -1,30 +1,29 @@
-"""`gpucast.layouts`: the ways to run one training step on a number of GPUs, fastest first."""
+"""`gpucast.layouts`: the ways to run one training step on some clusters, the best first."""
 
-import inspect
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gpucast.errors import GpucastError, check_count
-from gpucast.forecast.assumptions import changed_keywords
-from gpucast.forecast.choice import SweepRow
-from gpucast.forecast.grid import check_values, columns_with, listed, row_of
-from gpucast.forecast.predict import predict
+from gpucast.forecast.assumptions import changed_keywords, hardware_fields
+from gpucast.forecast.choice import Row
+from gpucast.forecast.grid import Grid, Progress, Table, columns_of, find_all_hardware, listed, row_of
+from gpucast.forecast.phrases import gpus_text, keywords_text
 from gpucast.forecast.prediction import Prediction
-from gpucast.forecast.remedy import remedies, remedy_text
-from gpucast.forecast.request import Request, divisors, find_hardware
-from gpucast.forecast.session import Forecaster, open_session
-from gpucast.forecast.subject import Model
-from gpucast.forecast.summary import keywords_text
-from gpucast.forecast.sweep import Sweep
+from gpucast.forecast.prices import read_prices
+from gpucast.forecast.remedy import Remedy, remedies
+from gpucast.forecast.request import KEYWORDS, Request, divisors
+from gpucast.forecast.session import StepForecaster
+from gpucast.forecast.subject import MODEL_KEYWORDS, Model, Subject
+from gpucast.forecast.sweep import step_choice
 from gpucast.gnn.checkpoint import load_checkpoint
 from gpucast.graph.transforms.tensor import tensor_degrees
-from gpucast.io.settings import check_keys
 from gpucast.parallel.partition import most_stages
 from gpucast.schema import plain
-from gpucast.workload import GLOBAL_BATCH, MAX_BATCH, Workload
+from gpucast.workload import GLOBAL_BATCH, MAX_BATCH
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -33,6 +32,7 @@ SEARCHED = ("tensor_parallel", "pipeline_parallel", "sequence_parallel", "strate
 DERIVED = ("accumulate", "micro_batches")  # they follow from the micro-batch and the global batch
 LAYOUT_COLUMNS = ("tensor_parallel", "pipeline_parallel", "data_parallel", *SEARCHED[2:], "accumulate")
 SAMPLES_PER_GPU = 8  # in a step, where no global batch is given
+MAX_CLUSTERS = 256
 _MOST_TENSOR_GPUS = 8  # unless a node has more
 _STRATEGIES = ("fsdp", "hsdp", "zero2", "zero1", "ddp")  # fsdp needs the least memory
 _RECOMPUTES = ("none", "selective", "full")  # the quickest first
@@ -40,20 +40,27 @@ _LAYOUTS_PER_PASS = 64
 
 
 def layouts(
-    model: Model, *, gpu: str | Path, gpus: int, global_batch: int | None = None, **options: Any
+    model: Model,
+    *,
+    gpu: str | Path | Iterable[str | Path],
+    gpus: int | Iterable[int],
+    global_batch: int | None = None,
+    **options: Any,
 ) -> "pd.DataFrame":
-    """The layouts of a training step that fit in memory, fastest first, with a prediction for each.
+    """The layouts of a training step that fit in memory, the best first, with a prediction for each.
 
     The search covers `tensor_parallel`, `pipeline_parallel`, `sequence_parallel`, `strategy`, `recompute` and the
     micro-batch, `batch`. Give any of them a value or a list to narrow it. A layout recomputes no more than it must.
 
     Args:
         model: As in `predict`.
-        gpu: As in `predict`.
-        gpus: GPUs in all.
-        global_batch: Samples per step, which is the same in every layout. By default 8 for each GPU.
+        gpu: As in `predict`, or a list of them.
+        gpus: GPUs in all, or a list of counts. Each is tried with each `gpu`.
+        global_batch: Samples per step, which is the same in every layout. By default 8 for each GPU, of the smallest
+            number of GPUs that all the counts divide.
         options: Other keywords of `predict`, which hold for every layout. `mode` is "train" by default, and
-            `precision` is "mixed-bf16", or "mixed-fp16" on a GPU without bfloat16.
+            `precision` is "mixed-bf16", or "mixed-fp16" on a GPU without bfloat16. `max_latency_ms`, `deadline_hours`
+            and `rank` are as in `sweep`. The rank is "cost" with `prices`, and otherwise "latency".
 
     Raises:
         GpucastError: For bad input, and if no layout fits. The message then says what would.
@@ -65,50 +72,58 @@ def find_layouts(
     model: Model,
     *,
     gpu: Any,
-    gpus: int,
+    gpus: Any,
     global_batch: int | None = None,
-    show: Callable[[str, int, int], None] = lambda what, done, total: None,
+    prices: Any = None,
+    checkpoint: Any = None,
+    show: Progress = lambda what, done, total: None,
     **options: Any,
-) -> Sweep:
+) -> Table:
     """`show` is told how far the search has come."""
-    check_keys(options, list(inspect.signature(predict).parameters), "layouts")
+    choice = step_choice(options, prices, "layouts")
     if given := [name for name in DERIVED if name in options]:
         raise GpucastError(f"layouts sets {given[0]} from global_batch and each micro-batch, so leave it out.")
-    wanted = {name: list(map(plain, listed(name, options.pop(name)))) for name in SEARCHED if name in options}
+    wanted = {name: listed(name, options.pop(name)) for name in SEARCHED if name in options}
     wanted = {name: values for name, values in wanted.items() if values != [None]}
-    check_values(wanted | {"gpus": [gpus]})
+    predictor, counts = load_checkpoint(checkpoint), list(dict.fromkeys(listed("gpus", gpus)))
+    hardware = find_all_hardware(gpu, predictor)
+    if len(hardware) * len(counts) > MAX_CLUSTERS:
+        raise GpucastError(f"That is {len(hardware) * len(counts):,} clusters to search; the limit is {MAX_CLUSTERS}.")
+    Grid(hardware, wanted | {"gpus": counts}, KEYWORDS, 1)  # which checks the values, and how many they are
     for batch in wanted.get("batch", ()):
         check_count("batch", batch, MAX_BATCH)
-    has_bf16 = find_hardware(gpu, load_checkpoint(options.get("checkpoint"))).device.bf16_tflops
-    options.setdefault("mode", "train")
-    options.setdefault("precision", f"{'mixed-' * (options['mode'] == 'train')}{'bf16' if has_bf16 else 'fp16'}")
-    forecaster, base = open_session(model, gpu, gpus=gpus, batch=1, **options)
-    samples = SAMPLES_PER_GPU * base.workload.gpus if global_batch is None else plain(global_batch)
+    samples = SAMPLES_PER_GPU * math.lcm(*counts) if global_batch is None else plain(global_batch)
     GLOBAL_BATCH.check(samples)
+    subject = Subject(model, **{name: options.pop(name) for name in MODEL_KEYWORDS if name in options})
+    read = {} if prices is None else read_prices(prices, [each.device for each in hardware])
+    forecaster, trains = StepForecaster(subject, predictor, read), options.setdefault("mode", "train") == "train"
 
-    search = _Search(forecaster, base, samples, wanted)
-    meshes, fitting = search.meshes(), []
-    for done, mesh in enumerate(meshes):
-        show("Checking memory", done, len(meshes))
-        fitting += search.fitting(mesh)
-    if not fitting:
-        raise GpucastError(search.why_none())
-    rows: list[SweepRow] = []
-    for start in range(0, len(fitting), _LAYOUTS_PER_PASS):
-        show("Timing the layouts that fit", start, len(fitting))
-        part = fitting[start : start + _LAYOUTS_PER_PASS]
-        forecasts = forecaster.forecast(part)
-        rows += [_row(each.workload, forecast.prediction) for each, forecast in zip(part, forecasts, strict=True)]
-    columns = list(dict.fromkeys([*LAYOUT_COLUMNS, *columns_with(["global_batch", "micro_batches"])]))
+    rows: list[Row] = []
+    empty: list[_Search] = []
+    for count, each in itertools.product(counts, hardware):
+        precision = "mixed-" * trains + ("bf16" if each.device.bf16_tflops else "fp16")
+        base = forecaster.request(each, {"precision": precision, **options, "gpus": count, "batch": 1})
+        rows += (found := (search := _Search(forecaster, base, samples, wanted)).rows(show))
+        empty += [search] * (not found)
+    if not rows:
+        nearest = min(empty, key=lambda search: search.shortfall)
+        raise GpucastError(" ".join([nearest.why_none(), *map(str, nearest.remedies())]))
+    if not (kept := sorted(filter(choice.keeps, rows), key=lambda row: row["latency_ms"])):
+        raise GpucastError(choice.why_none(rows))
     assumed = f"This assumes a global batch of {samples:,} samples. Give global_batch, since the ranking depends on it."
-    ranked = [{name: row[name] for name in columns} for row in _ranked(rows)]
-    return Sweep(columns, ranked, [assumed] * (global_batch is None))
+    warnings = [assumed] * (global_batch is None) + [
+        f"{gpus_text(hardware_fields(each.base))}: {each.why_none()}" for each in empty
+    ]
+    columns = list(dict.fromkeys([*LAYOUT_COLUMNS, *columns_of(Prediction, ["global_batch", "micro_batches"])[:-1]]))
+    return Table(columns, [{name: row[name] for name in columns} for row in choice.ordered(kept, bool(read))], warnings)
 
 
 class _Search:
-    """It asks only for memory, which is much quicker than time."""
+    """The layouts on one cluster. It asks first for memory alone, which is much quicker than time."""
 
-    def __init__(self, forecaster: Forecaster, base: Request, global_batch: int, wanted: dict[str, list[Any]]) -> None:
+    def __init__(
+        self, forecaster: StepForecaster, base: Request, global_batch: int, wanted: dict[str, list[Any]]
+    ) -> None:
         self.forecaster, self.base, self.global_batch, self.wanted = forecaster, base, global_batch, wanted
         trains, graph = base.workload.mode == "train", forecaster.graph(base)
         self.strategies = wanted.get("strategy", _STRATEGIES if trains else ("fsdp", "ddp"))
@@ -118,6 +133,21 @@ class _Search:
         self.recomputes = [name for name in _RECOMPUTES if name in wanted.get("recompute", usual)]
         self.smallest: tuple[int, Request] | None = None  # of those that do not fit, with its bytes
         self.first_error: GpucastError | None = None
+
+    def rows(self, show: Progress) -> list[Row]:
+        """Of two layouts that differ only in `sequence_parallel`, the quicker stands for both."""
+        meshes, fitting, rows = self.meshes(), [], []
+        for done, mesh in enumerate(meshes):
+            show("Checking memory", done, len(meshes))
+            fitting += self.fitting(mesh)
+        for start in range(0, len(fitting), _LAYOUTS_PER_PASS):
+            show("Timing the layouts that fit", start, len(fitting))
+            part = fitting[start : start + _LAYOUTS_PER_PASS]
+            rows += map(_row, part, self.forecaster.predict(part))
+        best: dict[object, Row] = {}
+        for row in sorted(rows, key=lambda row: (row["latency_ms"], row["peak_allocated_bytes"])):
+            best.setdefault(tuple(row[name] for name in SEARCHED if name != "sequence_parallel"), row)
+        return list(best.values())
 
     def meshes(self) -> list[dict[str, Any]]:
         gpus, most_tensor = self.base.workload.gpus, max(self.base.node.linked_gpus, _MOST_TENSOR_GPUS)
@@ -153,19 +183,25 @@ class _Search:
                         hopeless.add((batch, recompute))
         return found
 
+    @property
+    def shortfall(self) -> float:
+        """What the smallest layout needs, over what the GPU has."""
+        return self.smallest[0] / self.base.device.usable_memory_bytes if self.smallest else math.inf
+
     def why_none(self) -> str:
+        device = self.base.device
         if self.smallest is None:
             return f"No layout can run. {self.first_error}"
-        (size_bytes, request), device = self.smallest, self.base.device
+        size_bytes, request = self.smallest
         layout = {"batch": request.workload.batch} | changed_keywords(request.workload)
         layout = {"strategy": request.workload.strategy} | {name: layout[name] for name in SEARCHED if name in layout}
-        return " ".join(
-            [
-                f"No layout fits. The smallest, with {keywords_text(layout)}, needs {size_bytes / 2**30:,.1f} GiB, "
-                f"and the {device.name} has {device.usable_memory_bytes / 2**30:,.1f} GiB.",
-                *map(remedy_text, remedies(self.forecaster, request)),
-            ]
+        return (
+            f"No layout fits. The smallest, with {keywords_text(layout)}, needs "
+            f"{size_bytes / 2**30:,.1f} GiB, and the {device.name} has {device.usable_memory_bytes / 2**30:,.1f} GiB."
         )
+
+    def remedies(self) -> list[Remedy]:
+        return remedies(self.forecaster, self.smallest[1]) if self.smallest else []
 
     def _divisions(self, mesh: dict[str, Any]) -> Sequence[Request]:
         """A request for each strategy that differs from the others on this mesh."""
@@ -206,16 +242,8 @@ class _Search:
             self.first_error = self.first_error or error.with_traceback(None)
 
 
-def _row(workload: Workload, prediction: Prediction) -> SweepRow:
-    keywords = {name: getattr(workload, name) for name in (*SEARCHED, *DERIVED)}
+def _row(request: Request, prediction: Prediction) -> Row:
+    keywords = {name: getattr(request.workload, name) for name in (*SEARCHED, *DERIVED)}
     fixed = {name: value for name, value in prediction.settings.items() if name not in keywords}
-    sizes = {"data_parallel": workload.replicas, "global_batch": prediction.samples_per_step}
-    return row_of(prediction) | keywords | sizes | {"settings": fixed}
-
-
-def _ranked(rows: list[SweepRow]) -> list[SweepRow]:
-    """Of two layouts that differ only in `sequence_parallel`, the quicker stands for both."""
-    best: dict[object, SweepRow] = {}
-    for row in sorted(rows, key=lambda row: (row["latency_ms"], row["peak_allocated_bytes"])):
-        best.setdefault(tuple(row[name] for name in SEARCHED if name != "sequence_parallel"), row)
-    return list(best.values())
+    sizes = {"data_parallel": request.workload.replicas, "global_batch": prediction.samples_per_step}
+    return row_of(prediction) | keywords | sizes | {"settings": fixed, "pareto": False, "error": None}

@@ -81,8 +81,9 @@ def predict(
         lora: The rank of LoRA adapters, which are trained while the model stays frozen.
         lora_targets: The names of the layers that get an adapter, as a list or with commas. By default every linear
             layer of the blocks.
-        weights: The format of the linear layers' weights: "fp8", "int8", "int4", "nf4" or "fp4". In training it
-            holds for frozen weights only. By default as `precision` says.
+        weights: The format of the linear layers' weights: "fp8", "int8", "int4", "awq", "gptq", "nf4", "fp4",
+            "bf16" or "fp16". In training it holds for frozen weights only. By default as the model's config says, or
+            else as `precision` does.
         fused_kernels: Whether norms, rotary embedding, gated activations, softmax and the loss are fused kernels.
         channels_last: Whether the model and its images use the channels-last layout.
         compile: Whether the model runs under `torch.compile`.
@@ -110,4 +111,4 @@ def predict(
         GpucastError: For bad input, with a message that names the cause.
     """
     forecaster, request = open_session(**locals())
-    return with_remedies(forecaster, request).prediction
+    return with_remedies(forecaster, request, *forecaster.predict([request]))

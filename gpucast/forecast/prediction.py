@@ -1,7 +1,21 @@
-"""The answer to one question."""
+"""The answer to one question about a step, and its summary for people."""
 
 from dataclasses import asdict, dataclass, field
 from typing import Any
+
+from gpucast.forecast.phrases import (
+    ABOVE_LINEAR,
+    duration,
+    figure_text,
+    gpus_text,
+    is_above_linear,
+    keywords_text,
+    limit_text,
+    model_text,
+    nodes_text,
+    share_text,
+    summary_text,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +42,7 @@ class Prediction:
     samples_per_step: int | None = None  # over all replicas and passes
     samples_per_s: float  # over all replicas
     tokens_per_s: float | None = None  # given `seq_len`
-    mfu: float | None = None  # the model's FLOPs, without recomputation, as a share of the GPUs' dense peak
+    mfu: float | None = None  # the model's FLOPs as a share of the GPUs' dense peak for their arithmetic
     limit: str  # what takes most of the step: compute, memory (its bandwidth), launch, link or input
     scaling_efficiency: float  # throughput as a share of `gpus` times one GPU's
     exposed_communication_ms: float  # what the other GPUs add to the step
@@ -44,10 +58,11 @@ class Prediction:
     max_batch: int | None  # the largest batch that fits: 0 if none does, None if the model takes no other batch
     fits_with: list[dict[str, Any]] = field(default_factory=list)  # if it does not: keywords that make it fit
 
-    price_per_hour: float | None = None  # of all the GPUs; this and the costs need `prices`
+    price_per_hour: float | None = None  # of all the GPUs, given `prices`. Only a step that fits has costs
     cost_per_million_samples: float | None = None
     cost_per_epoch: float | None = None
 
+    calibrated: bool = False  # the checkpoint was fitted to your own steps on this GPU
     warnings: list[str]
 
     def to_dict(self) -> dict[str, Any]:
@@ -55,10 +70,64 @@ class Prediction:
         return asdict(self)
 
     def __str__(self) -> str:
-        from gpucast.forecast.summary import prediction_summary  # which imports this module
-
-        return prediction_summary(self)
+        return _summary(self)
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         """IPython and Jupyter show this in place of the fields."""
         printer.text(str(self))
+
+
+def _summary(p: Prediction) -> str:
+    step, low, high = map(figure_text, (p.latency_ms, *p.latency_range_ms))
+    exposed = f"{figure_text(p.exposed_communication_ms)} ms of exposed communication"
+    parts = ", ".join(f"{name} {_gib(size)}" for name, size in p.memory_bytes.items() if size >= 2**30 / 200)
+    rows = [
+        ("model", f"{model_text(vars(p))}, {figure_text(p.flops / 1e9)} GFLOPs per forward pass"),
+        ("settings", keywords_text(p.settings)),
+        ("layout", layout_text(p)),
+        ("step", f"{step} ms (90% interval {low} to {high}), limit: {limit_text(p.limit)}"),
+        ("throughput", throughput_text(p)),
+        ("scaling", p.gpus > 1 and f"{p.scaling_efficiency:.0%} of linear, {exposed}"),
+        ("", is_above_linear(p.scaling_efficiency) and ABOVE_LINEAR),
+        ("epoch", epoch_text(p)),
+        ("cost", cost_text(p)),
+        ("memory", f"{_gib(p.peak_device_bytes)} GiB on the device, {_gib(p.peak_allocated_bytes)} GiB allocated"),
+        ("", parts),
+        ("fits", "no" if not p.fits else f"yes, up to a batch of {p.max_batch:,}" if p.max_batch else "yes"),
+        ("calibrated", p.calibrated and "yes, to your own steps on this GPU"),
+    ]
+    title = f"{p.model} on {gpus_text(vars(p))}: {p.mode}, {p.precision}, batch {p.batch:,}"
+    if p.samples_per_step not in (None, p.batch):
+        title += f" ({p.samples_per_step:,} per step)"
+    return summary_text(title, rows, p.warnings, p.fits)
+
+
+def layout_text(p: Prediction) -> str:
+    return f"{p.strategy} on {nodes_text(vars(p))}" if p.gpus > 1 else ""
+
+
+def throughput_text(p: Prediction) -> str:
+    parts = (
+        f"{figure_text(p.samples_per_s)} samples/s",
+        p.tokens_per_s and f"{figure_text(p.tokens_per_s)} tokens/s",
+        p.mfu and f"{share_text(p.mfu)} of the peak FLOP rate (MFU)",
+    )
+    return ", ".join(map(str, filter(None, parts)))
+
+
+def epoch_text(p: Prediction) -> str:
+    if p.epoch_s is None:
+        return ""
+    low, high = (duration(p.epoch_s * end_ms / p.latency_ms) for end_ms in p.latency_range_ms)
+    return f"{duration(p.epoch_s)} ({low} to {high}), {figure_text(p.epoch_s / 3600 * p.gpus)} GPU-hours"
+
+
+def cost_text(p: Prediction) -> str:
+    if p.price_per_hour is None or p.cost_per_million_samples is None:
+        return ""
+    epoch = "" if p.cost_per_epoch is None else f"{figure_text(p.cost_per_epoch)} for the epoch, "
+    return f"{epoch}{figure_text(p.cost_per_million_samples)} per million samples, at {p.price_per_hour:,.4g} per hour"
+
+
+def _gib(size_bytes: int) -> str:
+    return f"{size_bytes / 2**30:,.2f}"

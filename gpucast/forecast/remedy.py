@@ -9,19 +9,22 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 from importlib.util import find_spec
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from gpucast.errors import GpucastError
+from gpucast.forecast.generation_forecaster import GenerationForecaster
+from gpucast.forecast.generation_prediction import GenerationPrediction
+from gpucast.forecast.phrases import figure_text, keywords_text
 from gpucast.forecast.prediction import Prediction
 from gpucast.forecast.request import Request
-from gpucast.forecast.session import Forecast, Forecaster
-from gpucast.forecast.summary import figure_text, keywords_text
+from gpucast.forecast.session import Forecast, StepForecaster
 from gpucast.graph.ir import Graph
 from gpucast.graph.transforms.tensor import tensor_degrees
 from gpucast.schema import Affects, keywords_of
 from gpucast.workload import MAX_GPUS, STRATEGIES, Strategy, Workload
 
 Keywords = dict[str, Any]
+Answer = TypeVar("Answer", Prediction, GenerationPrediction)
 
 _IN_BLOCK = re.compile(r"(^|\.)\d+\.")  # a layer within a member of a list
 _NAMED_IN_TURN: tuple[Affects, ...] = ("mesh", "graph", "rewrite", "batch", "passes")
@@ -29,66 +32,102 @@ _LORA_RANK = 16
 _MOST_TENSOR_GPUS = 8
 # Times the GPUs that the model's state needs. Beyond that it is the activations that do not fit.
 _MOST_GPUS_FACTOR = 8
+_MOST_SERVING_GPUS = 32
+_NARROWER = {"bf16": ("fp8", "int4"), "fp8": ("int4",), "int8": ("int4",)}
 
 
 class Remedy(NamedTuple):
-    keywords: Keywords  # of `predict`, to give in place of the question's
-    prediction: Prediction
-    same_result: bool  # it computes what was asked for, in another way
+    keywords: Keywords  # to give in place of the question's
+    outcome: str  # what is predicted with them
+    same_result: bool = True  # it computes what was asked for, in another way
+
+    def __str__(self) -> str:
+        text = f"fits with {keywords_text(self.keywords)} ({self.outcome})."
+        return f"It {text}" if self.same_result else f"If the result may change, it {text}"
 
 
-def with_remedies(forecaster: Forecaster, request: Request) -> Forecast:
-    """The forecast. If it does not fit, its first warning and `fits_with` say what does."""
+def with_remedies(forecaster: StepForecaster | GenerationForecaster, request: Request, prediction: Answer) -> Answer:
+    """The request's prediction. If it does not fit, its first warning and `fits_with` say what does."""
+    if prediction.fits:
+        return prediction
+    found, (first, *others) = remedies(forecaster, request), prediction.warnings
+    warnings = [" ".join([first, *map(str, found)]), *others]
+    return replace(prediction, warnings=warnings, fits_with=[remedy.keywords for remedy in found])
+
+
+def remedied_forecast(forecaster: StepForecaster, request: Request) -> Forecast:
     [forecast] = forecaster.forecast([request])
-    if forecast.prediction.fits:
-        return forecast
-    found = remedies(forecaster, request)
-    first, *others = forecast.prediction.warnings
-    warnings = [" ".join([first, *map(remedy_text, found)]), *others]
-    fits_with = [remedy.keywords for remedy in found]
-    return replace(forecast, prediction=replace(forecast.prediction, warnings=warnings, fits_with=fits_with))
+    return replace(forecast, prediction=with_remedies(forecaster, request, forecast.prediction))
 
 
-def remedies(forecaster: Forecaster, request: Request) -> list[Remedy]:
+def remedies(forecaster: StepForecaster | GenerationForecaster, request: Request) -> list[Remedy]:
     """The cheapest change that keeps the result. If that takes more GPUs, also the mildest one that takes none."""
-    search = _Search(forecaster, request)
-    if same := search.on_the_same_gpus():
-        return [same]
-    return list(filter(None, (search.on_more_gpus(), search.with_another_result())))
+    search = (
+        _StepSearch(forecaster, request)
+        if isinstance(forecaster, StepForecaster)
+        else _GenerationSearch(forecaster, request)
+    )
+
+    def first(changes: Iterator[Keywords], same_result: bool = True) -> list[Remedy]:
+        found = next(filter(None, map(search.best_with, changes)), None)
+        return [found._replace(same_result=found.same_result and same_result)] if found else []
+
+    return first(search.same_gpus()) or first(search.more_gpus()) + first(search.savings(), same_result=False)
 
 
-def remedy_text(remedy: Remedy) -> str:
-    p = remedy.prediction
-    rate = f"{figure_text(p.tokens_per_s)} tokens/s" if p.tokens_per_s else f"{figure_text(p.samples_per_s)} samples/s"
-    text = f"{keywords_text(remedy.keywords)} ({p.peak_allocated_bytes / 2**30:,.1f} GiB allocated, {rate})"
-    return f"It fits with {text}." if remedy.same_result else f"If the result may change, it fits with {text}."
+class _GenerationSearch:
+    """A model that generates fits with more GPUs, or with narrower weights."""
+
+    def __init__(self, forecaster: GenerationForecaster, request: Request) -> None:
+        self.forecaster, self.request = forecaster, request
+
+    def same_gpus(self) -> Iterator[Keywords]:
+        return iter(())
+
+    def more_gpus(self) -> Iterator[Keywords]:
+        counts = (2**power for power in range(_MOST_SERVING_GPUS.bit_length()))
+        return ({"gpus": count} for count in counts if count > self.request.workload.gpus)
+
+    def savings(self) -> Iterator[Keywords]:
+        schemes = self.forecaster.check(self.request).rank.schemes
+        return ({"weights": name} for name in _NARROWER.get(schemes[0].format if schemes else "bf16", ()))
+
+    def best_with(self, keywords: Keywords) -> Remedy | None:
+        try:
+            [other] = self.forecaster.predict([self.request.varied(**keywords)])
+        except GpucastError:  # the model does not divide among that many, or the GPU does not run the format
+            return None
+        return Remedy(keywords, f"{figure_text(other.token_ms)} ms per token") if other.fits else None
 
 
-class _Search:
-    def __init__(self, forecaster: Forecaster, request: Request) -> None:
+class _StepSearch:
+    def __init__(self, forecaster: StepForecaster, request: Request) -> None:
         self.forecaster, self.request, self.workload = forecaster, request, request.workload
         self.graph = forecaster.graph(request)
         self.has_blocks = _has_blocks(self.graph)
-        self.trains = self.workload.mode == "train"
-        parts = forecaster.footprint(replace(request, workload=self.workload.on_one_gpu())).parts_bytes
+        self.trains, self.samples = self.workload.mode == "train", _samples(self.workload)
+        parts = forecaster.footprint(request._replace(workload=self.workload.on_one_gpu())).parts_bytes
         self.state_bytes = parts["weights"] + parts["optimizer"] + parts["gradients"]
 
-    def on_the_same_gpus(self) -> Remedy | None:
-        return self._quickest({}) if self._has_room(self.state_bytes, self.workload.gpus) else None
+    def same_gpus(self) -> Iterator[Keywords]:
+        if self._has_room(self.state_bytes, self.workload.gpus):
+            yield {}
 
-    def on_more_gpus(self) -> Remedy | None:
+    def more_gpus(self) -> Iterator[Keywords]:
         counts = (self.workload.gpus * 2**power for power in range(1, MAX_GPUS.bit_length()))
         roomy = [gpus for gpus in counts if self._has_room(self.state_bytes, gpus) and gpus <= MAX_GPUS]
-        found = (self._quickest({"gpus": gpus}) for gpus in roomy if gpus <= _MOST_GPUS_FACTOR * roomy[0])
-        return next(filter(None, found), None)
+        return ({"gpus": gpus} for gpus in roomy if gpus <= _MOST_GPUS_FACTOR * roomy[0])
 
-    def with_another_result(self) -> Remedy | None:
+    def savings(self) -> Iterator[Keywords]:
         for keywords, bytes_per_parameter in self._savings():
             is_new = any(getattr(self.workload, name) != value for name, value in keywords.items())
-            has_room = self._has_room(bytes_per_parameter * self.graph.parameters, self.workload.gpus)
-            if is_new and has_room and (remedy := self._quickest(keywords)):
-                return remedy._replace(same_result=False)
-        return None
+            if is_new and self._has_room(bytes_per_parameter * self.graph.parameters, self.workload.gpus):
+                yield keywords
+
+    def best_with(self, keywords: Keywords) -> Remedy | None:
+        """Samples are added to a step only where the GPUs can share its own in no way that fits."""
+        has_more_gpus = "gpus" in keywords and (self.trains or self.request.global_batch)
+        return self._quickest(keywords, False) or (self._quickest(keywords, True) if has_more_gpus else None)
 
     def _savings(self) -> Iterator[tuple[Keywords, float]]:
         """Each with the fewest bytes of state that it leaves for a parameter."""
@@ -115,17 +154,22 @@ class _Search:
     def _has_room(self, state_bytes: float, gpus: int) -> bool:
         return state_bytes / gpus < self.request.device.usable_memory_bytes
 
-    def _quickest(self, keywords: Keywords) -> Remedy | None:
+    def _quickest(self, keywords: Keywords, adds_samples: bool) -> Remedy | None:
         """Of the ways to fit with `keywords` that change the fewest others."""
         for dear in self._dear_changes(keywords.get("gpus", self.workload.gpus)):
-            fitting = [found for cheap in self._cheap_changes() for found in self._fitted(keywords | dear | cheap)]
-            if fitting:
-                changes = [self._changes(each) for each in fitting]
-                counts = [len(each.keys() - {"accumulate", "micro_batches", "global_batch"}) for each in changes]
-                fewest = [index for index, count in enumerate(counts) if count == min(counts)]
-                forecasts = self.forecaster.forecast([fitting[index] for index in fewest])
-                found = (Remedy(changes[i], each.prediction, True) for i, each in zip(fewest, forecasts, strict=True))
-                return max(found, key=lambda remedy: remedy.prediction.samples_per_s)
+            tried = (keywords | dear | cheap for cheap in self._cheap_changes())
+            if fitting := [found for each in tried for found in self._fitted(each, adds_samples)]:
+                counts = [
+                    len(self._changes(each).keys() - {"accumulate", "micro_batches", "global_batch"})
+                    for each in fitting
+                ]
+                fewest = [each for each, count in zip(fitting, counts, strict=True) if count == min(counts)]
+                pairs = zip(fewest, self.forecaster.predict(fewest), strict=True)
+                best, p = max(pairs, key=lambda pair: pair[1].samples_per_s)
+                rate = f"{figure_text(p.tokens_per_s or p.samples_per_s)} {'tokens' if p.tokens_per_s else 'samples'}/s"
+                outcome = f"{p.peak_allocated_bytes / 2**30:,.1f} GiB allocated, {rate}"
+                outcome += f", {p.samples_per_step:,} samples per step" * adds_samples
+                return Remedy(self._changes(best), outcome, same_result=not adds_samples)
         return None
 
     def _dear_changes(self, gpus: int) -> Iterator[Keywords]:
@@ -155,19 +199,20 @@ class _Search:
         fused: list[Keywords] = [{}, {"fused_kernels": True}] if self.graph.seq_len and self.trains else [{}]
         return (first | second for first, second in itertools.product(strategies, fused))
 
-    def _fitted(self, keywords: Keywords) -> list[Request]:
+    def _fitted(self, keywords: Keywords, adds_samples: bool) -> list[Request]:
         """The request with `keywords` at the largest micro-batch that fits, if there is one."""
         workload = self.workload
         try:
             varied = self.request.varied(**keywords)
             if "strategy" in keywords and varied.workload.mesh.shard == 1:
                 return []
-            samples = workload.batch * workload.accumulate * workload.replicas
             if not self.trains and not self.request.global_batch:
                 batch = min(self.forecaster.max_batch(varied) or 1, workload.batch)
                 sizes = [varied.varied(batch=batch)]
             else:
-                sizes = varied.in_micro_batches(samples + -samples % varied.workload.replicas)
+                sizes = varied.in_micro_batches(
+                    self.samples + adds_samples * (-self.samples % varied.workload.replicas)
+                )
         except GpucastError:
             return []
         sizes = [each for each in sizes if each.workload.batch <= workload.batch]
@@ -179,9 +224,13 @@ class _Search:
         old, new = self.workload, request.workload
         names = (each.name for affects in _NAMED_IN_TURN for each in keywords_of(Workload, affects))
         changes = {name: getattr(new, name) for name in names if getattr(new, name) != getattr(old, name)}
-        if self.request.global_batch not in (None, samples := new.batch * new.accumulate * new.replicas):
+        if self.request.global_batch not in (None, samples := _samples(new)):
             changes["global_batch"] = samples
         return changes
+
+
+def _samples(workload: Workload) -> int:
+    return workload.batch * workload.accumulate * workload.replicas
 
 
 def _has_blocks(graph: Graph) -> bool:

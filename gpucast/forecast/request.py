@@ -6,18 +6,21 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from decimal import Decimal
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from gpucast.errors import GpucastError
+from gpucast.generation import Generation
 from gpucast.gnn.predictor import Predictor
+from gpucast.graph.quantisation import SIXTEEN_BITS
 from gpucast.graph.recipe import Recipe
 from gpucast.hardware.catalogue import find_device
 from gpucast.hardware.device import Device
 from gpucast.hardware.links import DEFAULT_NETWORK, is_network_name
 from gpucast.hardware.nodes import NodeType, known_instance, usual_node
 from gpucast.schema import check_keywords, keyword, keywords_of, plain
-from gpucast.workload import GLOBAL_BATCH, MAX_BATCH, Workload
+from gpucast.workload import GLOBAL_BATCH, MAX_BATCH, PRECISIONS, Workload
 
 MAX_BUDGET_TOKENS = 10**18
 _POWERS = {"": 0, "k": 3, "m": 6, "b": 9, "g": 9, "t": 12}
@@ -68,24 +71,27 @@ class Hardware(NamedTuple):
     node: NodeType
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(NamedTuple):
+    """One question to a forecaster, with its keywords checked and resolved."""
+
     device: Device
     workload: Workload
     feed: Feed = Feed()
-    node: NodeType = NodeType(Workload().gpus_per_node, DEFAULT_NETWORK)  # noqa: RUF009
+    node: NodeType = NodeType(Workload().gpus_per_node, DEFAULT_NETWORK)
     global_batch: int | None = None  # if one was given
+    generation: Generation | None = None  # in a question about tokens, whose workload's batch counts the requests
+    is_largest: bool = False  # the batch is to be the largest that fits
 
     def varied(self, **changes: Any) -> "Request":
         """The request with other values for some keywords of its workload, on the same type of node."""
-        return replace(self, workload=_placed(replace(self.workload, **changes), self.node))
+        return self._replace(workload=_placed(replace(self.workload, **changes), self.node))
 
     def in_micro_batches(self, global_batch: int) -> list["Request"]:
         """The request at each micro-batch that `global_batch` divides into, the smallest first."""
         per_replica, left = divmod(global_batch, self.workload.replicas)
         sizes = [] if left else [size for size in divisors(per_replica) if size <= MAX_BATCH]
         return [
-            replace(self, workload=replace(self.workload, batch=size).with_passes_for(global_batch))
+            self._replace(workload=replace(self.workload, batch=size).with_passes_for(global_batch))
             for size in sizes
             if per_replica // size <= MAX_BATCH
         ]
@@ -100,6 +106,24 @@ _FOR_USERS: dict[str, dict[str, Any]] = {
 KEYWORDS = tuple(
     replace(each, **_FOR_USERS.get(each.name, {}))
     for each in (*keywords_of(Recipe), *keywords_of(Workload), GLOBAL_BATCH, *keywords_of(Feed))
+)
+_OF_A_STEP = {each.name: each for each in KEYWORDS}
+GENERATION_KEYWORDS = (
+    *keywords_of(Generation),
+    replace(_OF_A_STEP["batch"], default=None, help="Requests that start together, or max. Default: 1."),
+    replace(_OF_A_STEP["batch"], default=None, name="concurrency", help="Requests that are kept running, or max."),
+    replace(
+        _OF_A_STEP["precision"],
+        default=None,
+        choices=SIXTEEN_BITS,
+        help="The activations' format. Default: bf16, or fp16 on a GPU without bfloat16.",
+    ),
+    replace(
+        _OF_A_STEP["weights"],
+        help="The format of the linear layers' weights. Default: as the model's config, or else precision, says.",
+    ),
+    replace(_OF_A_STEP["gpus"], help="GPUs in all. More than one are tensor-parallel."),
+    *(_OF_A_STEP[name] for name in ("link", "host", "attention")),
 )
 _FEED_KEYWORDS = [each.name for each in keywords_of(Feed)]
 
@@ -141,6 +165,39 @@ def make_request(
     if global_batch is not None:
         workload = workload.with_global_batch(global_batch) if batch is None else _in_passes(workload, global_batch)
     return Request(hardware.device, workload, feed, node, global_batch)
+
+
+def make_generation_request(hardware: Hardware, **options: Any) -> Request:
+    """`options` are checked values of `GENERATION_KEYWORDS`. Those that are None take their defaults."""
+    given = {name: value for name, value in options.items() if value is not None}
+    if "precision" not in given:
+        sixteen_bits = given.get("weights") in SIXTEEN_BITS
+        given["precision"] = "fp16" if not hardware.device.bf16_tflops else given["weights"] if sixteen_bits else "bf16"
+        given |= {"weights": given["precision"]} if sixteen_bits else {}
+    own = {each.name: given.pop(each.name) for each in keywords_of(Generation) if each.name in given}
+    generation, requests = Generation(steady="concurrency" in given, **own), given.pop("concurrency", 1)
+    return make_request(hardware, requests, **given)._replace(generation=generation)
+
+
+@lru_cache(maxsize=4096)  # a sweep asks about the same workloads on each GPU
+def check_agreement(workload: Workload) -> None:
+    """Raise a `GpucastError` if keywords contradict each other. A stored measurement is never asked this."""
+    mesh, axis = workload.mesh, workload.division.axis
+    if (given := getattr(workload, f"{axis}_parallel", 1)) not in (1, degree := getattr(mesh, axis)):
+        raise GpucastError(
+            f"The strategy {workload.strategy} gives its axis all {degree:,} GPUs that are left, but {axis}_parallel "
+            f"is {given:,}. For that degree, choose a strategy for the other GPUs, such as ddp or fsdp."
+        )
+    room = workload.gpus_per_node // mesh.tensor
+    if workload.division.within_node and mesh.replicate > 1 and (mesh.shard != room or room == 1):
+        raise GpucastError(
+            f"hsdp shards among the replicas of a node, but {mesh.replicas:,} replicas do not fill nodes of "
+            f"{workload.gpus_per_node:,} GPUs with several each. Choose fsdp, or other gpus or gpus_per_node."
+        )
+    if workload.weights in SIXTEEN_BITS and PRECISIONS[workload.weights].weights != workload.numerics.weights:  # type: ignore[index]
+        raise GpucastError(
+            f"weights {workload.weights} contradicts precision {workload.precision}. Give precision {workload.weights}."
+        )
 
 
 def layer_names(given: Any) -> tuple[str, ...]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -12,12 +12,13 @@ import numpy as np
 from gpucast.errors import GpucastError
 from gpucast.forecast.assumptions import changed_keywords, hardware_fields
 from gpucast.forecast.caveats import ThinOperators, host_warning, node_warnings, scope_warnings
+from gpucast.forecast.choice import Choice
 from gpucast.forecast.footprint import Footprint, Footprints
 from gpucast.forecast.prediction import Prediction
 from gpucast.forecast.prices import price_per_hour, read_prices
-from gpucast.forecast.request import Request, find_hardware, make_request
+from gpucast.forecast.request import Hardware, Request, check_agreement, find_hardware, make_request
 from gpucast.forecast.subject import MODEL_KEYWORDS, Model, Subject
-from gpucast.forecast.utilisation import ModelFlops
+from gpucast.forecast.utilisation import peak_ms
 from gpucast.gnn.checkpoint import load_checkpoint
 from gpucast.gnn.encode import encode
 from gpucast.gnn.predictor import Predictor
@@ -27,6 +28,13 @@ from gpucast.graph.backend import Backend
 from gpucast.graph.ir import Affine, Graph
 from gpucast.graph.per_graph import per_graph
 from gpucast.graph.times import LIMITS, StepTime
+from gpucast.graph.transforms.quantise import (
+    check_groups,
+    formats_text,
+    quantise_weights,
+    schemes_in,
+    step_quantisation,
+)
 from gpucast.parallel.rank import ParallelStep
 from gpucast.parallel.summary import outline
 from gpucast.workload import Workload
@@ -52,16 +60,34 @@ class _Captured:
         self.footprints = Footprints(graph, predictor)
         fixed = graph.forward_flops(0)
         self.flops = Affine(fixed, graph.forward_flops(1) - fixed)
-        self.model_flops = ModelFlops(graph)
 
 
-class Forecaster:
+class StepForecaster:
     def __init__(self, subject: Subject, predictor: Predictor, prices: Mapping[str, float] | None = None) -> None:
         """`prices` are those of `read_prices`."""
         self.subject, self.predictor, self.prices = subject, predictor, prices
         self._thin = per_graph(partial(ThinOperators, predictor.scope))
         self._by_graph: dict[int, _Captured] = {}
         self._by_workload: dict[tuple[Workload, Backend], _Captured] = {}
+
+    def request(self, hardware: Hardware, options: Mapping[str, Any], is_largest: bool = False) -> Request:
+        """`options` are those of `make_request`."""
+        if is_largest and not options.get("global_batch"):
+            options = {**options, "batch": options.get("micro_batches") or self.subject.batch}
+        is_sized = options.get("batch") is not None or options.get("global_batch") is not None
+        return make_request(hardware, 1 if is_sized else self.subject.batch, **options)
+
+    def predict(self, requests: Sequence[Request]) -> list[Prediction]:
+        return [each.prediction for each in self.forecast(requests)]
+
+    def largest(self, requests: Sequence[Request], choice: Choice) -> list[Request]:
+        """Each with the largest batch that fits, or within a global batch the largest micro-batch."""
+        return [
+            next(filter(self.fits, each.in_micro_batches(each.global_batch)[::-1]), each)
+            if each.global_batch
+            else each.varied(batch=self.max_batch(each) or each.workload.batch)
+            for each in requests
+        ]
 
     def forecast(self, requests: Sequence[Request]) -> list[Forecast]:
         """All in one batched pass of the network."""
@@ -83,8 +109,15 @@ class Forecaster:
 
     def check(self, request: Request) -> _Captured:
         """Raise if the model cannot be run this way."""
+        check_agreement(workload := request.workload)
         captured = self._capture(request)
-        check_step(captured.graph, request.device, request.workload)
+        check_step(captured.graph, request.device, workload)
+        if workload.mesh.tensor > 1:
+            quantisation, runtime = step_quantisation(captured.graph, workload, request.device)
+            if quantisation:
+                check_groups(captured.graph, quantisation, runtime, workload.mesh.tensor)
+        if request.is_largest and captured.graph.only_batch is not None:
+            raise GpucastError(f"{self.subject.name} is traced one batch at a time, so give numbers, not max.")
         if request.feed.tokens and not captured.graph.seq_len:
             raise GpucastError(f"{self.subject.name} takes no token ids, so give samples in place of tokens.")
         return captured
@@ -138,10 +171,24 @@ class Forecaster:
             warnings.append(host_warning(workload, uncertainty.reasons))
         steps = math.ceil(feed.tokens / seq_len / samples if feed.tokens and seq_len else (feed.samples or 0) / samples)
         samples_per_s, epoch_s = 1000 * samples / latency_ms, steps * latency_ms / 1000 if steps else None
-        peak_ms = captured.model_flops.peak_ms(device, workload.numerics, workload.batch) * samples / workload.batch
+        graph, recipe = captured.graph, self.subject.recipe
+        quantisation, runtime = step_quantisation(graph, workload, device)
+        as_run = quantise_weights(graph, quantisation, runtime) if quantisation else graph
+        busy_ms = peak_ms(as_run, device, workload.numerics, workload.batch) * samples / workload.batch / workload.gpus
+        settings = changed_keywords(recipe) | changed_keywords(workload)
+        if quantisation:
+            settings.pop("weights", None)
+            settings |= (
+                {"weights": text} if (text := formats_text(schemes_in(graph, quantisation, runtime), workload)) else {}
+            )
+        elif graph.quantisation and not workload.weights:
+            warnings.append(
+                "The config names quantised weights, which cannot be trained this way, so they are widened."
+            )
         price = price_per_hour(self.prices, request) if self.prices else None
         if self.prices and price is None:
             warnings.append(f"There is no price for the {request.node.instance or device.name}.")
+        per_s = price / 3600 if price is not None and footprint.fits else None
         prediction = Prediction(
             model=self.subject.name,
             batch=workload.batch,
@@ -150,15 +197,16 @@ class Forecaster:
             **hardware_fields(request),
             strategy=workload.strategy,
             model_class=captured.graph.model_class or None,
-            size=captured.graph.size or self.subject.recipe.size,
-            seq_len=seq_len or self.subject.recipe.seq_len,
-            settings=changed_keywords(self.subject.recipe) | changed_keywords(workload),
+            size=graph.size or (None if seq_len else recipe.size),
+            seq_len=seq_len or (None if graph.size else recipe.seq_len),
+            settings=settings,
             latency_ms=latency_ms,
             latency_range_ms=(low_ms, high_ms),
             samples_per_step=samples,
             samples_per_s=samples_per_s,
             tokens_per_s=samples_per_s * seq_len if seq_len else None,
-            mfu=peak_ms / workload.gpus / latency_ms,
+            # Winograd's convolutions need fewer FLOPs than are counted, and some boards run above their nominal clock.
+            mfu=min(busy_ms / latency_ms, 1.0),
             limit=limit,
             scaling_efficiency=single_ms / latency_ms * replicas / workload.gpus,
             exposed_communication_ms=parallel.exposed_communication_ms,
@@ -171,8 +219,9 @@ class Forecaster:
             fits=footprint.fits,
             max_batch=max_batch,
             price_per_hour=price,
-            cost_per_million_samples=price and price / 3600 * 1e6 / samples_per_s,
-            cost_per_epoch=price and epoch_s and price / 3600 * epoch_s,
+            cost_per_million_samples=per_s and per_s * 1e6 / samples_per_s,
+            cost_per_epoch=per_s and epoch_s and per_s * epoch_s,
+            calibrated=predictor.is_calibrated(device),
             warnings=warnings,
         )
         return Forecast(prediction, rank, step, parallel)
@@ -192,15 +241,14 @@ class Forecaster:
 
 def open_session(
     model: Model, gpu: Any, checkpoint: str | Path | None = None, prices: Any = None, **options: Any
-) -> tuple[Forecaster, Request]:
+) -> tuple[StepForecaster, Request]:
     """`options` are the other keywords of `predict`."""
     subject = Subject(model, **{name: options.pop(name) for name in MODEL_KEYWORDS if name in options})
-    asks_batch = options.get("batch") is not None or options.get("global_batch") is not None
     predictor = load_checkpoint(checkpoint)
     hardware = find_hardware(gpu, predictor)
     read = None if prices is None else read_prices(prices, [hardware.device])
-    request = make_request(hardware, 1 if asks_batch else subject.batch, **options)
-    return Forecaster(subject, predictor, read), request
+    forecaster = StepForecaster(subject, predictor, read)
+    return forecaster, forecaster.request(hardware, options)
 
 
 def node_repeats(graph: Graph, workload: Workload, parallel: ParallelStep) -> np.ndarray:
@@ -211,7 +259,7 @@ def node_repeats(graph: Graph, workload: Workload, parallel: ParallelStep) -> np
 
 def _as_run(request: Request, captured: _Captured) -> Request:
     """A module that is wrapped in `torch.compile` runs compiled, whatever was asked."""
-    return replace(request, workload=replace(request.workload, compile=True)) if captured.graph.compiled else request
+    return request.varied(compile=True) if captured.graph.compiled else request
 
 
 def _does_not_fit(request: Request, footprint: Footprint, max_batch: int | None) -> str:

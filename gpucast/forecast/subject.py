@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 
 from gpucast.errors import GpucastError
 from gpucast.graph.backend import Backend
-from gpucast.graph.build import build_graph, example_batch
+from gpucast.graph.build import build_graph, example_batch, with_quantisation
 from gpucast.graph.cache import names_for, names_of
 from gpucast.graph.ir import Graph
+from gpucast.graph.models.hf_config import module_config
 from gpucast.graph.models.usual_sizes import with_usual_size
 from gpucast.graph.recipe import Recipe
 from gpucast.schema import cache_key, keywords_of, plain
@@ -97,7 +98,7 @@ class Subject:
             return build_graph(self.recipe, workload, scalable=True, backend=backend)
         from gpucast.graph.trace.capture import capture_module
 
-        return capture_module(
+        graph = capture_module(
             self._module,
             self._args,
             self._kwargs,
@@ -107,3 +108,4 @@ class Subject:
             batch_dim=self.recipe.batch_dim,
             attention=self.recipe.attention,
         )
+        return with_quantisation(graph, module_config(self._module))

@@ -2,37 +2,28 @@
 
 import inspect
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from gpucast.errors import GpucastError
-from gpucast.forecast.choice import Choice, SweepRow
-from gpucast.forecast.grid import Grid, find_all_hardware, listed
+from gpucast.forecast.choice import Row, StepChoice
+from gpucast.forecast.grid import Grid, Progress, Table, columns_of, find_all_hardware, listed
 from gpucast.forecast.predict import predict
+from gpucast.forecast.prediction import Prediction
 from gpucast.forecast.prices import read_prices
-from gpucast.forecast.session import Forecaster
+from gpucast.forecast.request import KEYWORDS
+from gpucast.forecast.session import StepForecaster
 from gpucast.forecast.subject import MODEL_KEYWORDS, Model, Subject, is_module
 from gpucast.gnn.checkpoint import load_checkpoint
 from gpucast.io.settings import check_keys
+from gpucast.schema import keywords_of, plain
 
 if TYPE_CHECKING:
     import pandas as pd
 
 Models: TypeAlias = "Model | Iterable[Model] | Mapping[str, Model]"
-
-
-class Sweep(NamedTuple):
-    columns: list[str]
-    rows: list[SweepRow]
-    warnings: list[str]  # about the sweep as a whole
-
-    def to_frame(self) -> "pd.DataFrame":
-        import pandas as pd
-
-        table = pd.DataFrame(self.rows, columns=self.columns)
-        table.attrs["warnings"] = self.warnings
-        return table
 
 
 def sweep(
@@ -64,44 +55,40 @@ def run_sweep(
     gpu: Any,
     prices: Any = None,
     checkpoint: Any = None,
-    show: Callable[[str, int, int], None] = lambda what, done, total: None,
+    show: Progress = lambda what, done, total: None,
     **options: Any,
-) -> Sweep:
+) -> Table:
     """`show` is told how many points are done."""
-    wishes = {name: options.pop(name) for name in inspect.signature(Choice).parameters if name in options}
-    check_keys(options, [*inspect.signature(predict).parameters, *inspect.signature(sweep).parameters], "sweep")
-    if wishes.get("deadline_hours") is not None and options.get("samples") is None and options.get("tokens") is None:
-        raise GpucastError("deadline_hours needs samples or tokens: how many the job has to get through.")
+    choice = step_choice(options, prices, "sweep")
     inputs = {name: options.pop(name) for name in ("args", "kwargs", "input") if name in options}
     sizes = {name: listed(name, options.pop(name)) for name in MODEL_KEYWORDS if name in options}
-    predictor = load_checkpoint(checkpoint)
-    grid = Grid(find_all_hardware(gpu, predictor), options, sizes, _count(model))
-    devices = [each.device for each in grid.hardware]
-    choice = Choice(prices={} if prices is None else read_prices(prices, devices), **wishes)
+    predictor, variants = load_checkpoint(checkpoint), math.prod(map(len, sizes.values()))
+    grid = Grid(find_all_hardware(gpu, predictor), options, KEYWORDS, _count(model) * variants)
+    read = {} if prices is None else read_prices(prices, [each.device for each in grid.hardware])
+    columns = columns_of(Prediction, (name for name, values in (sizes | grid.axes).items() if len(values) > 1))
 
-    rows: list[SweepRow] = []
-    nearest: list[SweepRow] = []
-    errors_only, first_error, done = True, None, 0
-    for name, one in _named(model):
-        for values in itertools.product(*sizes.values()):
-            show("Predicting", done, grid.points)
-            size = dict(zip(sizes, values, strict=True))
-            forecaster: Forecaster | GpucastError
-            try:
-                forecaster = Forecaster(Subject(one, **inputs, **size), predictor, choice.prices)
-            except GpucastError as error:
-                forecaster = error
-            labels = {axis: size[axis] for axis in sizes if axis in grid.columns and size[axis] is not None}
-            own = [row | labels | {"model": name} for row in grid.rows(forecaster)]
-            done += len(own)
-            errors_only = errors_only and all(row["error"] for row in own)
-            first_error = first_error or own[0]["error"]
-            rows += choice.of_one_model(own)
-            nearest = choice.nearest([*nearest, *own])
-    if errors_only:
-        raise GpucastError(first_error or "There is no model to sweep.")
-    passes = any(row["error"] is None for row in rows)
-    return Sweep(grid.columns, choice.ranked(rows), [] if passes else [choice.why_none(nearest)])
+    def forecasters() -> Iterator[tuple[Row, StepForecaster | GpucastError]]:
+        for name, one in _named(model):
+            for values in itertools.product(*sizes.values()):
+                size = dict(zip(sizes, values, strict=True))
+                labels = {axis: value for axis, value in size.items() if axis in columns and value is not None}
+                try:
+                    yield labels | {"model": name}, StepForecaster(Subject(one, **inputs, **size), predictor, read)
+                except GpucastError as error:
+                    yield labels | {"model": name}, error
+
+    return grid.table(forecasters(), columns, choice, bool(read), show)
+
+
+def step_choice(options: dict[str, Any], prices: object, caller: str) -> StepChoice:
+    """Take the keywords of a choice out of `options`, whose others must be those of `predict`."""
+    names = [each.name for each in keywords_of(StepChoice)]
+    check_keys(options, [*inspect.signature(predict).parameters, *names], caller)
+    choice = StepChoice(**{name: plain(value) for name in names if (value := options.pop(name, None)) is not None})
+    choice.check_prices(prices)
+    if choice.deadline_hours and options.get("samples") is None and options.get("tokens") is None:
+        raise GpucastError("deadline_hours needs samples or tokens: how many the job has to get through.")
+    return choice
 
 
 def _count(models: Models) -> int:

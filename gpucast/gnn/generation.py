@@ -35,7 +35,7 @@ from gpucast.serving.memory import GenerationMemory, Room, generation_memory
 from gpucast.serving.model import GenerativeModel
 from gpucast.serving.plan import Plan, Step, plan_generation
 from gpucast.serving.rank import Rank
-from gpucast.workload import Timing, WeightFormat, Workload
+from gpucast.workload import Timing, Workload
 
 
 class GenerationQuestion(NamedTuple):
@@ -66,7 +66,6 @@ class TimedGeneration(NamedTuple):
     memory: GenerationMemory
     running: int  # requests at once
     waves: int
-    weights: WeightFormat | None  # as asked, or else as the model's config says
     warnings: list[str]
 
 
@@ -154,10 +153,10 @@ def _plan_row(question: GenerationQuestion, plan: Plan) -> dict[str, float]:
 
 def head_origins(head: GenerationHead, question: GenerationQuestion) -> Origins:
     """A user's question has no source, and gets the terms of a calibration in their place."""
-    setting, setup, generation = question.setting, question.rank.setup, question.generation
+    rank, setting, generation = question
     family, names = family_of(generation), []
-    if setup.quantisation:
-        names.append(f"format/{family}/{setup.quantisation.format}/{setup.method}")
+    if rank.schemes:
+        names.append(f"format/{family}/{rank.schemes[0].format}/{rank.method}")
     if setting.timing.kernel_library != Timing().kernel_library:
         names.append(f"library/{family}/{setting.timing.kernel_library}")
     if setting.source:
@@ -187,7 +186,7 @@ def uncertainties(
             host_bound=host_bound,
             communication=communication,
             experts=steps["experts"][0, index] > 0,
-            quantised=rank.setup.quantisation is not None,
+            quantised=bool(rank.schemes),
             crowded=crowded,
             unknown_system=unknown,
             unknown_host_bound=host_bound * (unknown and not setting.workload.host_is_given),
@@ -235,7 +234,6 @@ def head_answers(predictor: Predictor, inputs: HeadInputs) -> list[TimedGenerati
                 memory=memory,
                 running=plan.running,
                 waves=plan.waves,
-                weights=rank.setup.quantisation and rank.setup.quantisation.format,
                 warnings=generation_warnings(head, rank, setting.device, setting.workload, generation, memory, plan),
             )
         )

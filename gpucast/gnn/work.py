@@ -40,7 +40,8 @@ def arithmetic_paths(device: Device, precision: Precision) -> list[tuple[int, fl
     plain = "fp32", 1.0
     tf32 = ("tf32", 1.0) if device.tf32_tflops else plain
     fp16 = ("fp16", 1.0) if device.fp16_tflops else plain
-    fp8 = ("fp8", 1.0) if device.fp8_tflops else fp16  # without such units the values are widened first
+    # Without fp8 units, 8-bit arithmetic is in integers at twice the 16-bit rate, or else its values are widened.
+    fp8 = ("fp8", 1.0) if device.fp8_tflops else (fp16[0], 0.5 if device.int8_tops else 1.0)
     paths = (
         plain,
         tf32 if precision.tf32_matmuls else plain,

@@ -2,13 +2,16 @@
 
 import dataclasses
 import functools
+import json
 import sys
+from typing import Any
 
 from gpucast.graph import cache
 from gpucast.graph.backend import DEFAULT_BACKEND, Backend
 from gpucast.graph.ir import Graph
 from gpucast.graph.models.architectures import spelt_out
 from gpucast.graph.models.hf_config import read_config
+from gpucast.graph.models.quantisation import quantisation_of
 from gpucast.graph.names import split_name
 from gpucast.graph.ops import registry
 from gpucast.graph.recipe import Recipe
@@ -28,6 +31,24 @@ def build_graph(
         scalable: Whether to trace a factory a second time, for a graph that holds for every batch.
         backend: The class of GPU whose kernels are wanted.
     """
+    return with_quantisation(_traced_graph(recipe, workload, scalable, backend), config_fields(recipe))
+
+
+def config_fields(recipe: Recipe) -> dict[str, Any]:
+    """The fields of a built-in name's or a file's transformers config. Any other model has none."""
+    recipe = spelt_out(recipe)
+    library, name = split_name(recipe.model)
+    own = read_config(name) if library == "hf" else {}
+    return own | json.loads(recipe.config) if library in ("hf", "transformers") else {}
+
+
+def with_quantisation(graph: Graph, config: dict[str, Any]) -> Graph:
+    """The graph with the formats that its model's `config` names."""
+    quantisation = quantisation_of(config)
+    return dataclasses.replace(graph, quantisation=quantisation) if quantisation else graph
+
+
+def _traced_graph(recipe: Recipe, workload: Workload, scalable: bool, backend: Backend) -> Graph:
     library, name = split_name(recipe.model)
     if library == "op":
         from gpucast.graph.ops.one_node import operator_graph

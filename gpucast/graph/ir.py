@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Literal, NamedTuple, get_args
 
+from gpucast.graph.quantisation import Quantisation
+
 Phase = Literal["forward", "backward", "optimizer"]
 Kind = Literal[
     "matmul",
@@ -207,6 +209,7 @@ class Graph:
     size: int | None = None  # the side of the input image
     seq_len: int | None = None  # tokens per sample
     warnings: tuple[str, ...] = ()
+    quantisation: Quantisation | None = None  # what the model's config names. It is read anew, and never cached
 
     def forward_flops(self, batch: int) -> int:
         kernels = (self.kernels[node.kernel] for node in self.nodes)

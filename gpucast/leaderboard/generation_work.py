@@ -16,6 +16,7 @@ _UNGATED = ("gptj", "opt", "bloom", "gpt_bigcode")
 # The share of layers that look at a window, where not all do.
 _WINDOWED = {"gemma2": 1 / 2, "gpt_oss": 1 / 2, "gemma3_text": 5 / 6}
 _WEIGHT_BYTES = {None: 2.0, "fp8": 1.0, "int8": 1.0, "int4": 0.53, "nf4": 0.53, "fp4": 0.56}  # with their scales
+_WEIGHT_BYTES |= {"bf16": 2.0, "fp16": 2.0, "awq": 0.53, "gptq": 0.53}
 
 
 class Sizes(NamedTuple):

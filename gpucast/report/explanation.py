@@ -1,7 +1,7 @@
 """A predicted step and a forecast job as tables."""
 
 from gpucast.forecast.job import JobForecast
-from gpucast.forecast.summary import duration
+from gpucast.forecast.phrases import duration
 from gpucast.io.printable import printable
 from gpucast.recorder.tree import Part
 from gpucast.report.time_tree import TreeColumns, amount, tree_rows, tree_table

@@ -7,19 +7,16 @@ from markupsafe import Markup
 from matplotlib.ticker import FuncFormatter, NullLocator
 
 from gpucast.forecast.job import JobForecast
-from gpucast.forecast.prediction import Prediction
-from gpucast.forecast.request import Request
-from gpucast.forecast.session import Forecast, node_repeats
-from gpucast.forecast.summary import (
+from gpucast.forecast.phrases import (
     ABOVE_LINEAR,
-    cost_text,
-    epoch_text,
     gpus_text,
     is_above_linear,
     keywords_text,
-    layout_text,
     model_text,
 )
+from gpucast.forecast.prediction import Prediction, cost_text, epoch_text, layout_text
+from gpucast.forecast.request import Request
+from gpucast.forecast.session import Forecast, node_repeats
 from gpucast.hardware.device import Device
 from gpucast.recorder.tree import Part
 from gpucast.report.explanation import JOB_COLUMNS, STEP_COLUMNS, job_note, job_times, rank_note

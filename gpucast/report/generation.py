@@ -1,6 +1,6 @@
 """A table of generation for people."""
 
-from gpucast.forecast.sweep import Sweep
+from gpucast.forecast.grid import Table
 from gpucast.report.sweep import sweep_table
 
 _NUMBERS = (
@@ -9,6 +9,6 @@ _NUMBERS = (
 )
 
 
-def generation_table(table: Sweep) -> str:
+def generation_table(table: Table) -> str:
     has_several = any(row["gpus"] != 1 for row in table.rows)
     return sweep_table(table, [name for name in _NUMBERS if has_several or name != "tokens_per_s_per_gpu"])

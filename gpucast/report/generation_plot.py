@@ -5,11 +5,9 @@ from collections import defaultdict
 from matplotlib.axes import Axes
 
 from gpucast.errors import GpucastError
-from gpucast.forecast.choice import SweepRow
-from gpucast.forecast.generation.choice import requests_of, runs_at_once
-from gpucast.forecast.grid import COUNTS
-from gpucast.forecast.summary import gpus_text, keywords_text
-from gpucast.forecast.sweep import Sweep
+from gpucast.forecast.choice import GenerationChoice, Row, requests_of
+from gpucast.forecast.grid import COUNTS, Table
+from gpucast.forecast.phrases import gpus_text, keywords_text
 from gpucast.io.printable import printable
 from gpucast.report.labels import label_points, plain_ticks
 from gpucast.report.page import figure_bytes, new_figure
@@ -22,9 +20,9 @@ _IMPLIED = ("gpu", "gpus", "instance", "engine_version")  # by the rest of a lin
 _MOST_LABELS = 40
 
 
-def generation_picture(table: Sweep, suffix: str) -> bytes:
+def generation_picture(table: Table, suffix: str) -> bytes:
     """A line for each way of running the model, along the number of requests. Those must all fit at once."""
-    rows = list(filter(runs_at_once, table.rows))
+    rows = list(filter(GenerationChoice.runs_at_once, table.rows))
     if not rows:
         raise GpucastError("There is nothing to plot: no combination fits in memory at once and passes the filters.")
     shared, varied = shared_and_varied(rows, setting_columns(table))
@@ -32,7 +30,7 @@ def generation_picture(table: Sweep, suffix: str) -> bytes:
     best = sorted(lines, key=lambda label: _merit(lines[label]), reverse=True)[:MOST_LINES]
     columns = [_PER_GPU, _COST] if any(row[_COST] for row in rows) else [_PER_GPU]
     with new_figure(3.5 + 5.5 * len(columns), 5.6) as figure:
-        left_out = not_drawn([row | {"fits": runs_at_once(row)} for row in table.rows], False)
+        left_out = not_drawn([row | {"fits": GenerationChoice.runs_at_once(row)} for row in table.rows], False)
         add_captions(figure, shared, f"A point's number is its requests at once. {left_out}".strip())
         panels = dict(zip(columns, figure.subplots(1, len(columns), squeeze=False)[0], strict=True))
         for column, axes in panels.items():
@@ -49,7 +47,7 @@ def generation_picture(table: Sweep, suffix: str) -> bytes:
         return figure_bytes(figure, suffix)
 
 
-def _lines(rows: list[SweepRow], varied: list[str]) -> dict[str, list[SweepRow]]:
+def _lines(rows: list[Row], varied: list[str]) -> dict[str, list[Row]]:
     rows = [dict.fromkeys(varied) | row for row in rows]
     names = [name for name in varied if name not in (*COUNTS, *_IMPLIED) and not follows(rows, name)]
     if len({(row["gpu"], row["precision"]) for row in rows}) == len({row["gpu"] for row in rows}):
@@ -64,11 +62,11 @@ def _lines(rows: list[SweepRow], varied: list[str]) -> dict[str, list[SweepRow]]
     return lines
 
 
-def _merit(rows: list[SweepRow]) -> tuple[bool, float]:
+def _merit(rows: list[Row]) -> tuple[bool, float]:
     return any(row["pareto"] for row in rows), max(row[_PER_GPU] for row in rows)
 
 
-def _draw(axes: Axes, lines: dict[str, list[SweepRow]], column: str, has_front: bool) -> None:
+def _draw(axes: Axes, lines: dict[str, list[Row]], column: str, has_front: bool) -> None:
     for index, (label, rows) in enumerate(lines.items()):
         if rows := [row for row in rows if row[column]]:
             per_user, values = ([row[name] for row in rows] for name in (_PER_USER, column))

@@ -3,10 +3,11 @@
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter
 
-from gpucast.forecast.choice import SweepRow
-from gpucast.forecast.sweep import Sweep
+from gpucast.forecast.choice import Row
+from gpucast.forecast.grid import Table
+from gpucast.forecast.phrases import gpus_text
 from gpucast.io.printable import printable
-from gpucast.report.layouts import layouts_title
+from gpucast.report.layouts import cluster_columns, layouts_title, shown_layouts
 from gpucast.report.page import COLOURS, figure_bytes, new_figure
 from gpucast.report.sweep_plot import Rate, rate_bars
 from gpucast.report.time_tree import amount
@@ -14,28 +15,30 @@ from gpucast.report.time_tree import amount
 _MOST_BARS = 20
 
 
-def layouts_picture(found: Sweep, top: int, suffix: str) -> bytes:
-    best, rate = found.rows[: min(top, _MOST_BARS)], Rate.of(found.rows)
+def layouts_picture(found: Table, top: int, suffix: str) -> bytes:
+    best, rate = shown_layouts(found, min(top, _MOST_BARS)), Rate.of(found.rows)
     strategies = dict.fromkeys(row["strategy"] for row in found.rows)
     colours = {name: COLOURS[index % len(COLOURS)] for index, name in enumerate(strategies)}
     with new_figure(13.0, max(4.6, 1.6 + 0.3 * len(best))) as figure:
-        figure.suptitle("\n".join(map(printable, layouts_title(best[0]))), fontsize=10)
+        figure.suptitle("\n".join(map(printable, layouts_title(found))), fontsize=10)
         left, right = figure.subplots(1, 2)
-        labels = [_label(row) for row in best]
+        labels = [f"{gpus_text(row)}: " * bool(cluster_columns(found)) + _label(row) for row in best]
         rate_bars(left, best, labels, rate, [colours[row["strategy"]] for row in best])
-        left.set_title(f"The fastest {len(best)} of {len(found.rows):,}", fontsize=10)
+        left.set_title(
+            f"The {'best' if cluster_columns(found) else 'fastest'} {len(best)} of {len(found.rows):,}", fontsize=10
+        )
         _by_memory(right, found.rows, rate, colours)
         return figure_bytes(figure, suffix)
 
 
-def _label(row: SweepRow) -> str:
+def _label(row: Row) -> str:
     degrees = [f"{axis} {size}" for axis in ("tensor", "pipeline") if (size := row[f"{axis}_parallel"]) > 1]
     data = [f"{row['strategy']} {row['data_parallel']}"] * (row["data_parallel"] > 1)
     recompute = [f"recompute {row['recompute']}"] * (row["recompute"] != "none")
     return ", ".join([*degrees, *data, f"batch {row['batch']}", *recompute])
 
 
-def _by_memory(axes: Axes, rows: list[SweepRow], rate: Rate, colours: dict[str, str]) -> None:
+def _by_memory(axes: Axes, rows: list[Row], rate: Rate, colours: dict[str, str]) -> None:
     for strategy, colour in colours.items():
         own = [row for row in rows if row["strategy"] == strategy]
         faces = [colour if row["recompute"] == "none" else "none" for row in own]

@@ -6,7 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
 from matplotlib.patches import Patch
 
-from gpucast.forecast.summary import duration
+from gpucast.forecast.phrases import duration
 from gpucast.io.printable import printable
 from gpucast.recorder.attribution import resource_series
 from gpucast.recorder.recording import Recording

@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gpucast.forecast.choice import SweepRow
-from gpucast.forecast.summary import (
+from gpucast.forecast.choice import Row
+from gpucast.forecast.grid import Table
+from gpucast.forecast.phrases import (
     ABOVE_LINEAR,
     figure_text,
     is_above_linear,
@@ -14,7 +15,6 @@ from gpucast.forecast.summary import (
     share_text,
     value_text,
 )
-from gpucast.forecast.sweep import Sweep
 from gpucast.io.printable import printable
 from gpucast.io.tables import csv_text
 from gpucast.report.text_table import aligned
@@ -33,18 +33,24 @@ NUMBERS: dict[str, Callable[[Any], str]] = {
     "cost_per_epoch": figure_text,
 }
 _FORMATS = NUMBERS | {"token_range_ms": NUMBERS["latency_range_ms"], "max_batch": "{:,}".format}
+_VERDICTS: dict[str, Callable[[Any], str]] = {
+    "fits": lambda fits: "yes" if fits else "NO",
+    "limit": limit_text,
+    "pareto": lambda is_on_front: "*" * is_on_front,
+    "calibrated": lambda is_calibrated: "yes" if is_calibrated else "no",
+}
 
 
-def setting_columns(sweep: Sweep) -> list[str]:
+def setting_columns(sweep: Table) -> list[str]:
     """The columns that say what was asked."""
     return sweep.columns[: sweep.columns.index("settings")]
 
 
-def sweep_csv(sweep: Sweep) -> str:
+def sweep_csv(sweep: Table) -> str:
     """An interval takes two columns, and the parts of the memory or of a token's time are left to JSON."""
 
-    def flat(row: SweepRow) -> SweepRow:
-        cells: SweepRow = {}
+    def flat(row: Row) -> Row:
+        cells: Row = {}
         for name, value in row.items():
             if name.endswith("_range_ms"):
                 cells[name.replace("range", "low")], cells[name.replace("range", "high")] = value or (None, None)
@@ -59,7 +65,7 @@ def sweep_csv(sweep: Sweep) -> str:
     return csv_text([flat(row) for row in sweep.rows])
 
 
-def sweep_table(sweep: Sweep, numbers: Sequence[str] = ()) -> str:
+def sweep_table(sweep: Table, numbers: Sequence[str] = ()) -> str:
     """What all rows share stands above the table, and warnings and failures below it. `numbers` are the columns."""
     good = [row for row in sweep.rows if row["error"] is None]
     lines = rows_table(good, setting_columns(sweep), numbers or _numbers(good)) if good else []
@@ -69,7 +75,7 @@ def sweep_table(sweep: Sweep, numbers: Sequence[str] = ()) -> str:
     return "\n".join(map(printable, lines))
 
 
-def _numbers(rows: Sequence[SweepRow]) -> list[str]:
+def _numbers(rows: Sequence[Row]) -> list[str]:
     """A language model's rate is shown in tokens, and only one has its utilisation shown."""
     hidden = ["samples_per_s"] if all(row["tokens_per_s"] for row in rows) else ["mfu"]
     if all(row["gpus"] == 1 for row in rows):
@@ -77,12 +83,13 @@ def _numbers(rows: Sequence[SweepRow]) -> list[str]:
     return [name for name in NUMBERS if name not in hidden]
 
 
-def rows_table(rows: Sequence[SweepRow], settings: list[str], numbers: Sequence[str]) -> list[str]:
+def rows_table(rows: Sequence[Row], settings: list[str], numbers: Sequence[str]) -> list[str]:
     """The lines of a table whose columns are those of `settings` that vary, and those of `numbers` that have values."""
     shared, varied = shared_and_varied(rows, settings)
     numbers = [name for name in numbers if any(row[name] is not None for row in rows)]
     notes: dict[str, int] = {}
     verdicts = ["fits", "limit", *["pareto"] * (not all(row.get("pareto", True) for row in rows))]
+    verdicts += ["calibrated"] * any(row["calibrated"] for row in rows)
     cells = [[*varied, *numbers, *verdicts, "notes"]]
     for row in rows:
         above_linear = "scaling_efficiency" in numbers and is_above_linear(row["scaling_efficiency"])
@@ -90,9 +97,7 @@ def rows_table(rows: Sequence[SweepRow], settings: list[str], numbers: Sequence[
             [
                 *("-" if (value := _asked(row, name)) in (None, "") else value_text(value) for name in varied),
                 *("-" if row[name] is None else _FORMATS.get(name, figure_text)(row[name]) for name in numbers),
-                *["yes" if row["fits"] else "NO", limit_text(row["limit"]), "*" * row.get("pareto", 0)][
-                    : len(verdicts)
-                ],
+                *(_VERDICTS[name](row[name]) for name in verdicts),
                 note_numbers(row, notes, *[ABOVE_LINEAR] * above_linear),
             ]
         )
@@ -103,13 +108,13 @@ def rows_table(rows: Sequence[SweepRow], settings: list[str], numbers: Sequence[
     return [*[shared] * bool(shared), *table, *(f"{number}: {text}" for text, number in notes.items())]
 
 
-def note_numbers(row: SweepRow, notes: dict[str, int], *more: str) -> str:
+def note_numbers(row: Row, notes: dict[str, int], *more: str) -> str:
     """The numbers of the row's warnings, which are added to `notes` as they first occur."""
     warnings = [text.replace(f"the {row['gpu']}", "this GPU") for text in row["warnings"][not row["fits"] :]]
     return ",".join(str(notes.setdefault(text, len(notes) + 1)) for text in (*warnings, *more))
 
 
-def shared_and_varied(rows: Sequence[SweepRow], settings: list[str]) -> tuple[str, list[str]]:
+def shared_and_varied(rows: Sequence[Row], settings: list[str]) -> tuple[str, list[str]]:
     """What all rows have in common, as text, and the names of the keywords in which they differ."""
     if all(row["gpus"] == 1 for row in rows):
         settings = [name for name in settings if name not in ("gpus", "link", "network", "strategy")]
@@ -125,5 +130,5 @@ def shared_and_varied(rows: Sequence[SweepRow], settings: list[str]) -> tuple[st
     return keywords_text(shared), varied
 
 
-def _asked(row: SweepRow, name: str) -> Any:
+def _asked(row: Row, name: str) -> Any:
     return row[name] if name in row else row["settings"].get(name)

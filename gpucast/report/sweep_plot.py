@@ -10,9 +10,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullLocator, PercentFormatter
 
 from gpucast.errors import GpucastError
-from gpucast.forecast.choice import SweepRow
-from gpucast.forecast.summary import ABOVE_LINEAR, gpus_text, is_above_linear, value_text
-from gpucast.forecast.sweep import Sweep
+from gpucast.forecast.choice import Row
+from gpucast.forecast.grid import Table
+from gpucast.forecast.phrases import ABOVE_LINEAR, gpus_text, is_above_linear, value_text
 from gpucast.io.printable import printable
 from gpucast.report.labels import label_points, plain_ticks
 from gpucast.report.page import COLOURS, figure_bytes, new_figure
@@ -36,16 +36,16 @@ class Rate(NamedTuple):
     unit: str
 
     @classmethod
-    def of(cls, rows: Sequence[SweepRow]) -> "Rate":
+    def of(cls, rows: Sequence[Row]) -> "Rate":
         what = "tokens" if all(row["tokens_per_s"] for row in rows) else "samples"
         return cls(f"{what}_per_s", f"{what}/s")
 
-    def ends(self, row: SweepRow) -> tuple[float, float]:
+    def ends(self, row: Row) -> tuple[float, float]:
         high, low = (row[self.column] * row["latency_ms"] / end_ms for end_ms in row["latency_range_ms"])
         return low, high
 
 
-def sweep_picture(sweep: Sweep, suffix: str) -> bytes:
+def sweep_picture(sweep: Table, suffix: str) -> bytes:
     """Only what fits in memory is drawn, and a line below the picture names what is not."""
     rows = [row for row in sweep.rows if row["fits"]]
     if not rows:
@@ -87,7 +87,7 @@ def add_captions(figure: Figure, title: str, note: str) -> None:
         figure.supxlabel(textwrap.fill(printable(note), letters), fontsize=9, color="0.3")
 
 
-def rate_bars(axes: Axes, rows: Sequence[SweepRow], labels: Sequence[str], rate: Rate, colours: Any = None) -> None:
+def rate_bars(axes: Axes, rows: Sequence[Row], labels: Sequence[str], rate: Rate, colours: Any = None) -> None:
     rates = [row[rate.column] for row in rows]
     spans = [(value - low, high - value) for value, (low, high) in zip(rates, map(rate.ends, rows), strict=True)]
     axes.barh(range(len(rows)), rates, color=colours, xerr=list(zip(*spans, strict=True)), error_kw={"elinewidth": 0.8})
@@ -97,7 +97,7 @@ def rate_bars(axes: Axes, rows: Sequence[SweepRow], labels: Sequence[str], rate:
     axes.grid(False, axis="y")
 
 
-def not_drawn(rows: list[SweepRow], by_cost: bool) -> str:
+def not_drawn(rows: list[Row], by_cost: bool) -> str:
     unpriced = [row["instance"] or row["gpu"] for row in rows if by_cost and row["fits"] and not row["price_per_hour"]]
     names, failed = list(dict.fromkeys(unpriced)), sum(row["error"] is not None for row in rows)
     too_large = sum(not row["fits"] for row in rows) - failed
@@ -110,7 +110,7 @@ def not_drawn(rows: list[SweepRow], by_cost: bool) -> str:
     return f"Not drawn: {'; '.join(map(str, filter(None, parts)))}." if any(parts) else ""
 
 
-def _networks(rows: list[SweepRow]) -> str:
+def _networks(rows: list[Row]) -> str:
     """Each GPU's own, which neither the title nor the labels name."""
     by_gpu = {row["instance"] or row["gpu"]: row["network"] for row in rows if row["network"]}
     if len(set(by_gpu.values())) < 2 or len(by_gpu) > _MOST_NAMES or not follows(rows, "network"):
@@ -118,7 +118,7 @@ def _networks(rows: list[SweepRow]) -> str:
     return f"Networks: {', '.join(f'{gpu} {network}' for gpu, network in by_gpu.items())}."
 
 
-def _label(row: SweepRow, names: Sequence[str]) -> str:
+def _label(row: Row, names: Sequence[str]) -> str:
     def word(name: str) -> str:
         is_plain = isinstance(row[name], str) and name not in ("recompute", "host", "attention", "head")
         return name if row[name] is True else row[name] if is_plain else f"{name} {value_text(row[name])}"
@@ -126,7 +126,7 @@ def _label(row: SweepRow, names: Sequence[str]) -> str:
     return printable(", ".join(word(name) for name in names if row[name]))
 
 
-def _lines(rows: list[SweepRow], varied: list[str], along: str) -> dict[str, list[SweepRow]]:
+def _lines(rows: list[Row], varied: list[str], along: str) -> dict[str, list[Row]]:
     """The rows that differ only in `along`, by their label; nothing if there are no such rows."""
     # Under a global batch, or the largest batch, the batch follows from the GPU count.
     for ignored in ({along}, {along, "batch"}):
@@ -138,7 +138,7 @@ def _lines(rows: list[SweepRow], varied: list[str], along: str) -> dict[str, lis
     return {}
 
 
-def follows(rows: list[SweepRow], name: str) -> bool:
+def follows(rows: list[Row], name: str) -> bool:
     pairs = {((row["model"], row["gpu"], row["instance"]), row[name]) for row in rows if row[name] is not None}
     return name in _FOLLOWERS and len(pairs) == len({leader for leader, _ in pairs})
 
@@ -147,7 +147,7 @@ def line_style(index: int) -> dict[str, Any]:
     return {"color": COLOURS[index % len(COLOURS)], "linestyle": "-" if index < len(COLOURS) else "--"}
 
 
-def _curves(panels: list[Axes], lines: dict[str, list[SweepRow]], along: str, rate: Rate) -> None:
+def _curves(panels: list[Axes], lines: dict[str, list[Row]], along: str, rate: Rate) -> None:
     best = sorted(lines, key=lambda label: -max(row[rate.column] for row in lines[label]))[:MOST_LINES]
     for index, label in enumerate(best):
         rows = lines[label]
@@ -179,8 +179,8 @@ def _curves(panels: list[Axes], lines: dict[str, list[SweepRow]], along: str, ra
         panels[0].figure.legend(loc="outside right center", fontsize=8, title=title)
 
 
-def _costs(axes: Axes, rows: list[SweepRow], varied: list[str], rate: Rate) -> None:
-    def point(row: SweepRow, value: float | None = None) -> tuple[float, float]:
+def _costs(axes: Axes, rows: list[Row], varied: list[str], rate: Rate) -> None:
+    def point(row: Row, value: float | None = None) -> tuple[float, float]:
         value = value or row[rate.column]
         return value, row["price_per_hour"] / 3600 * 1e6 / value
 
@@ -200,7 +200,7 @@ def _costs(axes: Axes, rows: list[SweepRow], varied: list[str], rate: Rate) -> N
     plain_ticks(axes.yaxis)
     axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, fontsize=8)
 
-    def text(row: SweepRow) -> str:
+    def text(row: Row) -> str:
         others = _label(row, [name for name in varied if name not in ("gpu", "gpus", "instance")])
         is_named = not {"gpu", "gpus", "instance"}.isdisjoint(varied)
         return ", ".join(filter(None, [printable(gpus_text(row)) * is_named, others]))

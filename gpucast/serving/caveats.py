@@ -72,7 +72,10 @@ def _about_model(rank: Rank, generation: Generation) -> list[str]:
             "Each request is one window of sound, of the model's own length, so prompt_tokens has no effect."
         )
     if facts.prompt != "encoder" and 0 < facts.positions < _positions(step, generation):
-        warnings.append(f"The context is longer than the {facts.positions:,} tokens that the model was made for.")
+        refusal = " An engine rejects such a request unless its rotary positions are scaled." * generation.serves
+        warnings.append(
+            f"The context is longer than the {facts.positions:,} tokens that the model was made for.{refusal}"
+        )
     if facts.experts_per_token or step.has_experts:
         warnings.append("Tokens are assumed to be routed at random. A router that favours some experts reads fewer.")
     if isinstance(rank, ServedRank) and facts.prompt != "decoder":
@@ -86,7 +89,5 @@ def _about_measurements(head: GenerationHead, device: Device, generation: Genera
     if not head.measured:
         return ["This checkpoint has seen no measured generation, so the engine's own costs are assumptions."]
     if device.vendor == "AMD":
-        if generation.engine == "tensorrt-llm":
-            return ["TensorRT-LLM does not run on AMD's GPUs. It is priced as if it did."]
         return ["No current engine was measured on AMD's GPUs. It is taken to do as well as on NVIDIA's."]
     return []

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from gpucast.generation import Generation
-from gpucast.graph.transforms.quantise import Method
+from gpucast.graph.quantisation import Method
 from gpucast.hardware.device import Device
 
 PREFILL_CHUNK_TOKENS = 8192  # the most that a serving engine prefills in one step, by default

@@ -23,6 +23,7 @@ class GenerationMemory(NamedTuple):
     peak_allocated_bytes: int
     fits: bool  # under a serving engine, whether one request does
     max_batch: int  # requests whose whole cache fits at once
+    needed_bytes: int  # of the GPU, with all that is kept free: for the batch, or under an engine for one request
     pool_bytes: int = 0  # what a serving engine has for caches
 
 
@@ -52,8 +53,10 @@ def _served(rank: ServedRank, generation: Generation, batch: int, room: Room) ->
     taken_bytes = weight_bytes + working_bytes + room.context_bytes + _EXCHANGE_BYTES * (rank.setup.tensor > 1)
     if policy_of(generation).pool_follows_weights:
         pool_bytes = POOL_SHARE * (room.usable_bytes - taken_bytes)
+        needed_bytes = taken_bytes + (request_bytes + logits_bytes) / POOL_SHARE
     else:
         pool_bytes = POOL_SHARE * room.usable_bytes - taken_bytes
+        needed_bytes = (taken_bytes + request_bytes + logits_bytes) / POOL_SHARE
     max_batch = min(max(int(pool_bytes // (request_bytes + logits_bytes)), 0), MAX_BATCH)
     running = max(min(batch, max_batch), 1)
     cache_bytes, working_bytes = round(running * request_bytes), working_bytes + running * logits_bytes
@@ -64,6 +67,7 @@ def _served(rank: ServedRank, generation: Generation, batch: int, room: Room) ->
         peak_allocated_bytes=weight_bytes + cache_bytes + working_bytes,
         fits=max_batch > 0,
         max_batch=max_batch,
+        needed_bytes=round(needed_bytes),
         pool_bytes=max(round(pool_bytes * request_bytes / (request_bytes + logits_bytes)), 0),
     )
 
@@ -97,4 +101,5 @@ def _eager(rank: EagerRank, generation: Generation, batch: int, stages: int, roo
         peak_allocated_bytes=weight_bytes + peak_bytes,
         fits=batch <= max_batch,
         max_batch=max_batch,
+        needed_bytes=round(room.context_bytes + weight_bytes + peak_bytes * (1 + room.spare_share)),
     )

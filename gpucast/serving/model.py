@@ -1,6 +1,7 @@
 """A model that generates tokens, traced once for each precision and divided once for each way of running it."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -8,17 +9,30 @@ from typing import Any
 from gpucast.errors import GpucastError
 from gpucast.generation import Generation
 from gpucast.graph.backend import DEFAULT_BACKEND, Backend
+from gpucast.graph.build import config_fields
 from gpucast.graph.generation.attention import FP8
 from gpucast.graph.generation.traces import Traces, build_traces
-from gpucast.graph.models.architectures import architecture_names, find_architecture, spelt_out
-from gpucast.graph.models.hf_config import read_config
+from gpucast.graph.models.architectures import architecture_names, find_architecture
+from gpucast.graph.models.hf_config import module_config
+from gpucast.graph.models.quantisation import quantisation_of
 from gpucast.graph.names import split_name
+from gpucast.graph.quantisation import Quantisation, Runtime, chosen_quantisation, units_of
 from gpucast.graph.recipe import Recipe
-from gpucast.graph.transforms.quantise import Method, usual_method
 from gpucast.hardware.device import Device
-from gpucast.serving.quantisation import Quantisation, quantisation_of
+from gpucast.serving.engines import is_before
 from gpucast.serving.rank import EagerRank, Rank, ServedRank, Setup, TokenStep
 from gpucast.workload import Timing, Workload
+
+MAX_LAYERS = 256  # twice those of the deepest model. Generation traces each layer six times
+_DEPTH_KEYS = (
+    "num_hidden_layers",
+    "num_layers",
+    "n_layer",
+    "n_layers",
+    "encoder_layers",
+    "decoder_layers",
+    "num_decoder_layers",
+)
 
 
 class GenerativeModel:
@@ -45,7 +59,10 @@ class GenerativeModel:
         source_tokens = generation.prompt_tokens if traces.facts.prompt == "encoder" else 0
         if (traces, source_tokens) not in self._steps:
             self._steps[traces, source_tokens] = TokenStep(traces, source_tokens)
-        step, quantisation = self._steps[traces, source_tokens], self.quantisation(workload)
+        step, quantisation = (
+            self._steps[traces, source_tokens],
+            chosen_quantisation(self.own_quantisation, workload.weights),
+        )
         keeps_latent = any(layer.is_latent for layer in step.layers.values())
         if generation.serves and traces.facts.has_latent_attention and not keeps_latent:
             raise GpucastError(
@@ -53,27 +70,26 @@ class GenerativeModel:
                 "them first, so its trace does not show that cache. Upgrade transformers."
             )
         setup = Setup(
-            serves=generation.serves,
             tensor=1 if generation.layers_spread else workload.gpus,
             quantisation=quantisation,
-            method=_method(quantisation, device, workload, generation) if quantisation else "weight-only",
-            cache_dtype=FP8 if generation.kv_cache == "fp8" else dtype,
+            runtime=_runtime(quantisation, device, workload, generation),
+            cache_dtype=FP8 if (generation.kv_cache or _own_cache(quantisation, generation)) == "fp8" else dtype,
         )
         key = step, setup
         if key not in self._ranks:
             self._ranks[key] = (ServedRank if generation.serves else EagerRank)(*key)
         return self._ranks[key]
 
-    def quantisation(self, workload: Workload) -> Quantisation | None:
-        return quantisation_of(self._config, workload.weights, self.name)
+    @cached_property
+    def own_quantisation(self) -> Quantisation | None:
+        """What the model's config names."""
+        return quantisation_of(self._config)
 
     @cached_property
     def _config(self) -> dict[str, Any]:
         if self._module is not None:
-            config = getattr(self._module, "config", None)
-            return config.to_dict() if config is not None and hasattr(config, "to_dict") else {}
-        recipe = spelt_out(self._recipe)
-        library, name = split_name(recipe.model)
+            return module_config(self._module)
+        library, name = split_name(self.name)
         if library == "any":
             find_architecture(name)  # it suggests the nearest names
         if library not in ("hf", "transformers"):
@@ -81,7 +97,7 @@ class GenerativeModel:
                 f"Generation needs a language model: a built-in name such as {architecture_names()[0]}, a Hugging Face "
                 f"config as hf:PATH, or a loaded transformers model. {self.name} is none of these."
             )
-        return (read_config(name) if library == "hf" else {}) | json.loads(recipe.config)
+        return config_fields(self._recipe)
 
     def _traced(self, backend: Backend, dtype: str) -> Traces:
         key = backend, dtype
@@ -99,6 +115,8 @@ class GenerativeModel:
 
     def _capture(self, backend: Backend, workload: Workload) -> Traces:
         config, recipe = self._config, self._recipe
+        if (layers := max(_depths(config), default=0)) > MAX_LAYERS:
+            raise GpucastError(f"{self.name} has {layers:,} layers, and the limit in generation is {MAX_LAYERS}.")
         if self._module is not None and config.get("quantization_config"):
             # Its layers are a quantiser's own, which cannot be traced. Its config describes the same model.
             fields = json.dumps(config, default=str)
@@ -110,8 +128,27 @@ class GenerativeModel:
         return build_traces(recipe, workload, backend)
 
 
-def _method(quantisation: Quantisation, device: Device, workload: Workload, generation: Generation) -> Method:
-    # bitsandbytes has a kernel for a single row, which needs no widened copy of the weights.
-    if quantisation.weight_only or generation.weight_only or (quantisation.format == "nf4" and workload.batch == 1):
-        return "weight-only"
-    return usual_method(quantisation.format, trains=False, device=device)
+def _depths(config: dict[str, Any]) -> Iterator[int]:
+    """The numbers of layers in a config and in those that it holds, such as that of its text."""
+    for part in (config, *(value for value in config.values() if isinstance(value, dict))):
+        yield from (part[key] for key in _DEPTH_KEYS if type(part.get(key)) is int)
+
+
+def _own_cache(quantisation: Quantisation | None, generation: Generation) -> str | None:
+    """A serving engine takes the format of the cache from the checkpoint, and transformers does not."""
+    cache = quantisation.cache if quantisation and generation.serves else None
+    if cache not in (None, "fp8"):
+        raise GpucastError(
+            f"gpucast does not know the format of the cache that the model's config names: {cache[:40]!r}. "
+            "Give kv_cache, the format that is nearest to it."
+        )
+    return cache
+
+
+def _runtime(quantisation: Quantisation | None, device: Device, workload: Workload, generation: Generation) -> Runtime:
+    if not quantisation:
+        return Runtime(serves=generation.serves)
+    # bitsandbytes multiplies up to four rows by 4-bit weights as they are. Beside transformers 4, it was one row.
+    most_rows = 1 if is_before(generation, (5, 0)) else 4
+    few_rows = "nf4" in quantisation.formats and workload.batch <= most_rows
+    return Runtime(frozenset() if generation.weight_only else units_of(device), False, generation.serves, few_rows)

@@ -96,14 +96,14 @@ def _most_grouped(rank: Rank) -> float:
 class _ServedSteps:
     def __init__(self, rank: ServedRank, generation: Generation, device: Device, context: float) -> None:
         self._rank, self._generation, self._context = rank, generation, context
-        self._libraries = libraries_of(generation, device, rank.setup.method if rank.setup.quantisation else None)
+        self._libraries = libraries_of(generation, device, rank.method)
         self._in_fp8 = has_fp8_attention(self._libraries.attention, device)
         self._reread_bytes = 0.0
         if reads_cache_per_query_head(generation, device, bool(rank.step.facts.windows)):
             self._reread_bytes = (_most_grouped(rank) - 1) * rank.cache_bytes(context)
 
     def decode(self, requests: float) -> Step:
-        calls = [*self._body(requests), self._attention(requests), *self._head(requests)]
+        calls = [*self._body(self._rank, requests), self._attention(requests), *self._head(requests)]
         return Step(calls, requests, not self._generation.cuda_graphs, requests * self._reread_bytes)
 
     def prefill(self, requests: int) -> tuple[Step, float]:
@@ -112,13 +112,14 @@ class _ServedSteps:
         if rank.step.facts.prompt != "decoder":  # an encoder takes whole prompts
             return Step([Call(rank.prefill, requests, prompt), self._head(requests)[-1]], requests, True), 1
         tokens, attention = self._chunk(requests)
-        calls = [*self._body(tokens), attention, *self._head(attention.batch)]
+        calls = [*self._body(rank.for_prompts, tokens), attention, *self._head(attention.batch)]
         return Step(calls, attention.batch, True), requests * prompt / tokens
 
     def mixed(self, requests: int) -> Step:
         """A chunk of one prompt beside the tokens of the running requests, with which it shares its weights."""
         tokens, attention = self._chunk(1)
-        calls = [*self._body(tokens + requests), attention, self._attention(requests), *self._head(requests)]
+        calls = [*self._body(self._rank.for_prompts, tokens + requests), attention]
+        calls += [self._attention(requests), *self._head(requests)]
         return Step(calls, requests, True, requests * self._reread_bytes)
 
     def _chunk(self, requests: int) -> tuple[int, Call]:
@@ -128,8 +129,8 @@ class _ServedSteps:
         prompts, part = tokens / prompt, self._rank.attention(True, self._in_fp8)
         return tokens, Call(part, max(prompts, 1), prompt, min(prompts, 1), self._libraries.attention)
 
-    def _body(self, tokens: float) -> list[Call]:
-        parts = (self._rank.body, self._libraries.matmuls), (self._rank.experts, self._libraries.experts)
+    def _body(self, rank: ServedRank, tokens: float) -> list[Call]:
+        parts = (rank.body, self._libraries.matmuls), (rank.experts, self._libraries.experts)
         return [Call(part, tokens, library=library) for part, library in parts if part]
 
     def _attention(self, requests: float) -> Call:

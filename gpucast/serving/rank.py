@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from dataclasses import replace
 from functools import cached_property, lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from gpucast.generation import Generation
 from gpucast.graph.generation.attention import AttentionLayer, Formats, attention_layers, cross_cache_bytes, paged
@@ -14,21 +14,20 @@ from gpucast.graph.generation.lengths import Growing
 from gpucast.graph.generation.traces import DECODER_START_TOKENS, Traces
 from gpucast.graph.ir import Graph, Kernel, element_bytes
 from gpucast.graph.memory import Lifetimes
+from gpucast.graph.quantisation import Method, Quantisation, Runtime
 from gpucast.graph.transforms import rank_graph
-from gpucast.graph.transforms.quantise import Method, quantise_weights
+from gpucast.graph.transforms.quantise import quantise_weights, schemes_in
 from gpucast.graph.transforms.tensor import check_tensor_degree, tensor_warnings
 from gpucast.serving.parts import Part
-from gpucast.serving.quantisation import Quantisation
 from gpucast.workload import Workload
 
 
 class Setup(NamedTuple):
     """All that decides a rank's graphs, besides the model."""
 
-    serves: bool
     tensor: int  # GPUs that share each matmul
     quantisation: Quantisation | None
-    method: Method
+    runtime: Runtime
     cache_dtype: str
 
 
@@ -60,14 +59,28 @@ class TokenStep:
 class Rank(ABC):
     def __init__(self, step: TokenStep, setup: Setup) -> None:
         self.step, self.setup = step, setup
-        self._workload = Workload(gpus=setup.tensor, tensor_parallel=setup.tensor, fused_kernels=setup.serves)
+        self._workload = Workload(gpus=setup.tensor, tensor_parallel=setup.tensor, fused_kernels=setup.runtime.serves)
         self.warnings: list[str] = []
         if setup.tensor > 1:
             check_tensor_degree(step.paged, self._workload)
             self.warnings = tensor_warnings(step.paged, setup.tensor)
         self.layers = tuple((module, layer.shared_among(setup.tensor)) for module, layer in step.layers.items())
         self.kinds = Counter(layer for _, layer in self.layers)
+        self.schemes = schemes_in(step.paged, setup.quantisation, setup.runtime)
         self._prefill_lifetimes: dict[int, Lifetimes] = {}
+
+    @property
+    def method(self) -> Method | None:
+        """How most of the quantised weights are multiplied. None if there are none."""
+        return self.setup.runtime.method(self.schemes[0]) if self.schemes else None
+
+    @cached_property
+    def for_prompts(self) -> Self:
+        """The rank with the kernels that a prefill takes, which never has few rows."""
+        runtime = self.setup.runtime
+        if not runtime.few_rows:
+            return self
+        return type(self)(self.step, self.setup._replace(runtime=runtime._replace(few_rows=False)))
 
     @property
     @abstractmethod
@@ -99,13 +112,11 @@ class Rank(ABC):
 
     @cached_property
     def _prefill(self) -> Growing:
-        return self.step.traces.prefill.transformed(self._own_share)
+        return self.step.traces.prefill.transformed(self.for_prompts._own_share)
 
     def _own_share(self, graph: Graph) -> Graph:
         graph, quantisation = rank_graph(graph, self._workload), self.setup.quantisation
-        if not quantisation:
-            return graph
-        return quantise_weights(graph, quantisation.format, self.setup.method, quantisation.skipped)
+        return quantise_weights(graph, quantisation, self.setup.runtime) if quantisation else graph
 
 
 class EagerRank(Rank):

@@ -57,7 +57,8 @@ def test_an_answer_adds_up_and_states_what_it_assumed(model):
 
 
 def test_a_gpu_without_bfloat16_runs_in_float16_unless_it_is_told_otherwise(model):
-    usual, told = predict_generation(model, gpu="T4"), predict_generation(model, gpu="T4", precision="bf16")
+    usual = predict_generation(model, gpu="T4")
+    told = predict_generation(model, gpu="T4", precision="bf16", engine="transformers")
     assert (usual.precision, usual.weights, usual.batch) == ("fp16", "fp16", 1)
     assert "emulation" in " ".join(told.warnings)
     assert "emulation" not in " ".join(usual.warnings)

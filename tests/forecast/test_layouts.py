@@ -54,7 +54,9 @@ def test_a_module_without_blocks_gets_the_layouts_that_it_can_run():
         ({"accumulate": 2}, "leave it out"),
         ({"strategy": "zero"}, "Unknown strategy"),
         ({"batch": "max"}, "batch must be"),
-        ({"gpus": [4, 8]}, "gpus must be"),
+        ({"gpus": [4, 0]}, "gpus must be"),
+        ({"gpus": range(1, 300)}, "299 clusters"),
+        ({"deadline_hours": 0.001, "tokens": "1B"}, "the quickest run.*deadline_hours is 0.001"),
         ({"global_batch": 0}, "global_batch must be"),
         ({"bach": 1}, "Did you mean batch"),
     ],
@@ -62,6 +64,28 @@ def test_a_module_without_blocks_gets_the_layouts_that_it_can_run():
 def test_it_says_why_there_is_no_layout(llama, options, cause):
     with pytest.raises(gpucast.GpucastError, match=cause):
         gpucast.layouts(llama, **QUESTION | options)
+
+
+def test_several_clusters_are_ranked_by_cost_within_a_deadline(llama, cli):
+    prices, job = (
+        {"L4": 0.1, "H100": 30},
+        {"global_batch": 16, "tokens": "1B", "strategy": "fsdp", "pipeline_parallel": 1},
+    )
+    found = gpucast.layouts(llama, gpu=list(prices), gpus=[1, 2, 4], prices=prices, **job)
+    alone = gpucast.layouts(llama, gpu="H100", gpus=4, **job)
+    assert found["cost_per_epoch"].is_monotonic_increasing and found["gpu"][0] == "L4"
+    assert list(found.query("gpu == 'H100-SXM' and gpus == 4")["latency_ms"]) == pytest.approx(
+        list(alone["latency_ms"])
+    )
+    hours = 1.01 * alone["epoch_s"][0] / 3600
+    in_time = gpucast.layouts(llama, gpu=list(prices), gpus=[1, 2, 4], prices=prices, deadline_hours=hours, **job)
+    assert set(zip(in_time["gpu"], in_time["gpus"], strict=True)) == {("H100-SXM", 4)}
+    code, out, _ = cli(
+        "layouts", llama, "--gpu", "l4,h100", "--gpus", "2,4", "--strategy", "fsdp", "--pipeline-parallel", 1
+    )
+    assert (
+        code == 0 and "--gpu h100 --gpus 4" in out and len([line for line in out.splitlines() if " fsdp " in line]) == 5
+    )
 
 
 def test_the_command_prints_a_command_for_the_best_and_writes_files(cli, llama, tmp_path):

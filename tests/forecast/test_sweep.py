@@ -11,7 +11,7 @@ from torch import nn
 
 import gpucast
 from gpucast.forecast import subject
-from gpucast.forecast.choice import Choice
+from gpucast.forecast.choice import StepChoice
 from gpucast.graph.backend import BACKENDS
 
 X = torch.zeros(32, 64)
@@ -88,7 +88,7 @@ def test_the_front_is_what_nothing_beats(seed):
     shared = {"error": None, "mode": "infer", "gpus": 1, "price_per_hour": None, "pareto": False}
     rows = [shared | {"samples_per_s": draw(1, 6), "latency_ms": draw(1, 6), "fits": draw(0, 4)} for _ in range(15)]
     points = {(row["samples_per_s"], -row["latency_ms"]) for row in rows if row["fits"]}
-    for row in Choice().of_one_model(rows):
+    for row in StepChoice().ordered(rows, has_prices=False):
         own = row["samples_per_s"], -row["latency_ms"]
         beaten = any(rate >= own[0] and quick >= own[1] for rate, quick in points - {own})
         assert row["pareto"] == (bool(row["fits"]) and not beaten)

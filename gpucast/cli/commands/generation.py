@@ -6,8 +6,8 @@ import typer
 from gpucast.cli.options import Checkpoint, Json, Prices, keyword_flags, several, split_values
 from gpucast.cli.rows import Csv, Out, Plot, check_outputs, write_rows
 from gpucast.errors import GpucastError
-from gpucast.forecast.generation.choice import GenerationChoice
-from gpucast.forecast.generation.request import KEYWORDS
+from gpucast.forecast.choice import GenerationChoice
+from gpucast.forecast.request import GENERATION_KEYWORDS
 from gpucast.io.files import write_atomically
 from gpucast.schema import keywords_of
 
@@ -15,7 +15,7 @@ _FILTERS = keywords_of(GenerationChoice)
 
 
 @keyword_flags(_FILTERS)
-@keyword_flags(KEYWORDS, several=True)
+@keyword_flags(GENERATION_KEYWORDS, several=True)
 def command(
     models: Annotated[list[str], typer.Argument(help="Names from `gpucast models`, hf:ID or hf:config.json.")],
     gpu: Annotated[list[str], several("Names from `gpucast hardware`, instance types, spec files, or all.")],
@@ -33,15 +33,14 @@ def command(
 
     Several values of any flag give one table, and so do the filters, --rank, --csv, --out and --plot.
     """
-    from gpucast.forecast.generation.predict import DEPTH, ONE_TO_EXPLAIN, answer_one
-    from gpucast.forecast.generation.table import Table
+    from gpucast.forecast.predict_generation import DEPTH, ONE_TO_EXPLAIN, GenerationGrid
 
     check_outputs(as_csv, as_json, out, plot, prices)
     choice = GenerationChoice(**{each.name: options.pop(each.name) for each in _FILTERS if each.name in options})
-    table = Table(split_values(models), split_values(gpu), checkpoint, prices, choice, options)
+    grid = GenerationGrid(split_values(models), split_values(gpu), checkpoint, prices, choice, options)
     explain, depth = explain or depth is not None, DEPTH if depth is None else depth
-    if table.points == 1 and choice == GenerationChoice() and not (as_csv or out or plot):
-        prediction, tree = answer_one(table, explain, depth)
+    if grid.is_one_question and not (as_csv or out or plot):
+        prediction, tree = grid.answer_one(explain, depth)
         print(json.dumps(prediction.to_dict(), indent=2) if as_json else prediction)
         if tree and not as_json:
             from gpucast.report.explanation import token_table
@@ -55,7 +54,7 @@ def command(
     from gpucast.report.generation import generation_table
 
     with progress_bars() as show:
-        found = table.answer(show)
+        found = grid.answer_all(show)
     write_rows(found, lambda: generation_table(found), as_csv, as_json, out)
     if plot:
         from gpucast.report.generation_plot import generation_picture

@@ -3,14 +3,17 @@ from typing import Annotated, Any
 
 import typer
 
-from gpucast.cli.options import Checkpoint, Gpu, Json, Model, Prices, keyword_flags
+from gpucast.cli.options import Checkpoint, Json, Model, Prices, keyword_flags, several, split_values
 from gpucast.cli.rows import Csv, Out, Plot, check_outputs, write_rows
-from gpucast.errors import check_count
+from gpucast.errors import GpucastError, check_count
+from gpucast.forecast.choice import StepChoice
 from gpucast.forecast.layouts import DERIVED, SAMPLES_PER_GPU, SEARCHED, find_layouts
 from gpucast.forecast.request import KEYWORDS
 from gpucast.io.files import write_atomically
+from gpucast.schema import keywords_of
 
 _OWN_HELP = {
+    "gpus": "GPUs in all, which must be given. Default: none.",
     "mode": "A whole training step, or a forward pass. Default: train.",
     "precision": "The number formats. Default: mixed-bf16, or mixed-fp16 on a GPU without bfloat16.",
     "global_batch": f"Samples per step, in every layout. Default: {SAMPLES_PER_GPU} for each GPU.",
@@ -21,17 +24,15 @@ _OWN_HELP = {
     "pipeline_parallel": "The numbers of stages to try. Default: all.",
     "sequence_parallel": "Try tensor parallelism only with sequence parallelism.",
 }
-_FLAGS = [
-    replace(each, help=_OWN_HELP.get(each.name, each.help)) for each in KEYWORDS if each.name not in (*DERIVED, "gpus")
-]
+_FLAGS = [replace(each, help=_OWN_HELP.get(each.name, each.help)) for each in KEYWORDS if each.name not in DERIVED]
 
 
-@keyword_flags([each for each in _FLAGS if each.name not in SEARCHED])
-@keyword_flags([each for each in _FLAGS if each.name in SEARCHED], several=True)
+@keyword_flags([each for each in keywords_of(StepChoice) if each.name != "fits"])
+@keyword_flags([each for each in _FLAGS if each.name not in (*SEARCHED, "gpus")])
+@keyword_flags([each for each in _FLAGS if each.name in (*SEARCHED, "gpus")], several=True)
 def command(
     model: Model,
-    gpu: Gpu,
-    gpus: Annotated[int, typer.Option(help="GPUs in all.")],
+    gpu: Annotated[list[str], several("Names from `gpucast hardware`, instance types or spec files.")],
     top: Annotated[int, typer.Option(help="How many layouts the table shows.")] = 10,
     prices: Prices = None,
     plot: Plot = None,
@@ -41,13 +42,21 @@ def command(
     as_json: Json = False,
     **options: Any,
 ) -> None:
-    """Find the fastest ways to train a model on a number of GPUs: degrees, sharding, recomputation, micro-batch."""
+    """Find the best cluster and layout to train a model on: degrees, sharding, recomputation, micro-batch."""
     from gpucast.cli.progress import progress_bars
     from gpucast.report.layouts import layouts_table
 
     check_count("top", top, 10**6)
     check_outputs(as_csv, as_json, out, plot, prices)
-    question = {"gpu": gpu, "gpus": gpus, "prices": prices, "checkpoint": checkpoint, **options}
+    if "gpus" not in options:
+        raise GpucastError("Give --gpus: the number of GPUs, or several numbers to compare.")
+    question = {
+        "gpu": split_values(gpu),
+        "gpus": options.pop("gpus"),
+        "prices": prices,
+        "checkpoint": checkpoint,
+        **options,
+    }
     with progress_bars() as show:
         found = find_layouts(model, show=show, **question)
     write_rows(found, lambda: layouts_table(found, top, question), as_csv, as_json, out)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from gpucast.graph.models.architectures import Architecture, find_architecture, list_architectures
+from gpucast.graph.models.architectures import Architecture, find_architecture, list_architectures, named_fields
 from gpucast.report.text_table import aligned
 
 _NUMBER_COLUMNS = {
@@ -18,6 +18,7 @@ _NUMBER_COLUMNS = {
 }
 _LEGEND = """
 Case, an owner and endings such as -Instruct are ignored, as in meta-llama/Llama-3.1-8B-Instruct.
+An ending such as -FP8, -AWQ or -GPTQ-Int4 gives the format of the weights.
 `gpucast models NAME` prints a model's config, which you can edit and give as hf:config.json.
 Every model of timm and torchvision is known by name too, and any other of transformers as hf:ID."""
 
@@ -29,7 +30,7 @@ def command(
     """List the language models that gpucast knows offline, or show one's config."""
     if name is not None:
         found = find_architecture(name)
-        print(json.dumps({"model_type": found.model_type} | found.fields, indent=2))
+        print(json.dumps({"model_type": found.model_type} | named_fields(name), indent=2))
     elif as_json:
         print(json.dumps([asdict(each) for each in list_architectures()], indent=2))
     else:

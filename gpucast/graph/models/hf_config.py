@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ from gpucast.io.text import read_text
 NEEDS_TRANSFORMERS = "Hugging Face models need transformers: pip install 'gpucast[transformers]'."
 # Where a model keeps its config, and where a pipeline of diffusers keeps its denoiser's.
 _PLACES = ("config.json", "unet/config.json", "transformer/config.json")
+_MODELOPT_FILE = "hf_quant_config.json"
+_NAMES_A_FORMAT = re.compile(r"fp[48]|int[48]|w[48]a|awq|modelopt|quant", re.IGNORECASE)
 
 
 def config_path(name: str) -> Path:
@@ -23,15 +26,31 @@ def config_path(name: str) -> Path:
 
 
 def read_config(name: str) -> dict[str, Any]:
-    """The fields at `config_path(name)`. Those of transformers have a `model_type`, and diffusers' a `_class_name`."""
+    """The fields at `config_path(name)`. Those of transformers have a `model_type`, and diffusers' a `_class_name`.
+
+    ModelOpt writes its quantisation into a file of its own, which counts as the config's `quantization_config`.
+    """
     path = config_path(name)
-    try:
-        fields = json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise GpucastError(f"{path} is not valid JSON: {error}.") from error
+    fields = _read_json(path)
     if not isinstance(fields, dict) or not isinstance(fields.get("model_type", fields.get("_class_name")), str):
         raise GpucastError(f"{path} is not a transformers config: it has no model_type.")
+    prefix = path.name.removesuffix("config.json") if path.name.endswith("config.json") else ""
+    if not fields.get("quantization_config") and (beside := path.with_name(prefix + _MODELOPT_FILE)).is_file():
+        fields["quantization_config"] = _read_json(beside)
     return fields
+
+
+def module_config(module: Any) -> dict[str, Any]:
+    """The fields of a loaded transformers model's config. Any other module has none."""
+    config = getattr(module, "config", None)
+    return config.to_dict() if config is not None and hasattr(config, "sub_configs") else {}
+
+
+def _read_json(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise GpucastError(f"{path} is not valid JSON: {error}.") from error
 
 
 def nested_configs(config: Any) -> Iterator[Any]:
@@ -51,11 +70,21 @@ def _from_hub(model_id: str) -> Path:
     # The library's own look-up imports its whole client, which would slow a cached prediction.
     folder = Path(huggingface_hub.constants.HF_HUB_CACHE, f"models--{model_id.replace('/', '--')}")
     with contextlib.suppress(OSError, ValueError):
-        snapshot = folder / "snapshots" / (folder / "refs" / "main").read_text()
-        if cached := next((snapshot / place for place in _PLACES if (snapshot / place).is_file()), None):
+        revision = (folder / "refs" / "main").read_text()
+        snapshot, absent = folder / "snapshots" / revision, folder / ".no_exist" / revision
+        cached = next((snapshot / place for place in _PLACES if (snapshot / place).is_file()), None)
+        # Another library may have fetched the config alone. Asking for ModelOpt's file is a long wait when offline, so
+        # it is left to the ids that speak of a format.
+        was_asked = any((each / _MODELOPT_FILE).is_file() for each in (snapshot, absent))
+        if cached and (was_asked or not _NAMES_A_FORMAT.search(model_id)):
             return cached
+    import huggingface_hub.errors
+
     try:
-        return _download(model_id, *_PLACES)
+        path = _download(model_id, *_PLACES)
+        with contextlib.suppress(huggingface_hub.errors.EntryNotFoundError):
+            _download(model_id, _MODELOPT_FILE)
+        return path
     except Exception as error:
         raise GpucastError(
             f"Cannot get the config of {model_id!r} from the Hugging Face hub ({type(error).__name__}). Check the id, "

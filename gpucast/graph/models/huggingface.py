@@ -32,15 +32,14 @@ _HEADS = (
 
 def build(model_type: str, recipe: Recipe) -> nn.Module:
     """The model of the default config of `model_type`, changed by the fields in `recipe.config`."""
-    fields = json.loads(recipe.config)
-    if model_type not in transformers.CONFIG_MAPPING:
+    fields = _under_known_types(json.loads(recipe.config) | {"model_type": model_type})
+    if (model_type := fields.pop("model_type")) not in transformers.CONFIG_MAPPING:
         advice = (
             " It needs remote code, which gpucast never runs."
             if "auto_map" in fields
             else suggest(model_type, transformers.CONFIG_MAPPING.keys())
         )
         raise GpucastError(f"transformers {transformers.__version__} has no model type {model_type!r}.{advice}")
-    fields.pop("model_type", None)
     config_class = transformers.CONFIG_MAPPING[model_type]
     check_config(fields, config_class, transformers.CONFIG_MAPPING)
     config = config_class(**_plain(fields))
@@ -58,6 +57,20 @@ def build(model_type: str, recipe: Recipe) -> nn.Module:
         fuse_attention(model)
     model.tie_weights()  # transformers 5.0 leaves them apart on the meta device
     return model
+
+
+def _under_known_types(fields: dict[str, Any], levels: int = 2) -> dict[str, Any]:
+    """A config that has a `model_type` of its own may still name one of transformers' classes, and so may its parts."""
+    if levels:
+        fields = {
+            key: _under_known_types(each, levels - 1) if isinstance(each, dict) else each
+            for key, each in fields.items()
+        }
+    names = fields.get("architectures")
+    if str(fields.get("model_type")) in transformers.CONFIG_MAPPING or not isinstance(names, list):
+        return fields
+    known = next(filter(None, map(_model_class, names)), None)
+    return fields | {"model_type": known.config_class.model_type} if known else fields
 
 
 def _plain(fields: dict[str, Any]) -> dict[str, Any]:

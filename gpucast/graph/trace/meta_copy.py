@@ -68,7 +68,8 @@ class MetaCopy:
     def call(self, original: Callable, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         """Replaces the call of every module. One that the model has not registered is copied now."""
         if id(module) not in self._paths:
-            if next(itertools.chain(module.parameters(), module.buffers()), None) is None:
+            # One that is made during the step, as a parametrisation is, holds only tensors that are twins already.
+            if all(id(each) in self._names for each in itertools.chain(module.parameters(), module.buffers())):
                 return original(module, *args, **kwargs)
             with torch_private.outside_modes():
                 module = self._adopt(module, f"{self._tracer.module}.{type(module).__name__}".lstrip("."))

@@ -2,7 +2,7 @@
 
 from gpucast.graph.ir import Graph
 from gpucast.graph.transforms.fusion import fuse_kernels
-from gpucast.graph.transforms.quantise import quantise_weights, usual_method
+from gpucast.graph.transforms.quantise import quantise_weights, step_quantisation
 from gpucast.graph.transforms.tensor import split_tensors
 from gpucast.hardware.device import Device
 from gpucast.workload import Workload
@@ -18,10 +18,8 @@ def rank_graph(graph: Graph, workload: Workload, device: Device | None = None) -
         workload: How it is run.
         device: Decides whether 8-bit and 4-bit floats are multiplied as they are. Memory hardly depends on it.
     """
+    quantisation, runtime = step_quantisation(graph, workload, device)
     graph = split_tensors(graph, workload.mesh.tensor, workload.sequence_parallel)
     if workload.fused_kernels:
         graph = fuse_kernels(graph)
-    if workload.weights:
-        method = usual_method(workload.weights, workload.mode == "train", device)
-        graph = quantise_weights(graph, workload.weights, method)
-    return graph
+    return quantise_weights(graph, quantisation, runtime) if quantisation else graph

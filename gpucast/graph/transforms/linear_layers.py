@@ -5,6 +5,7 @@ from collections import Counter, defaultdict, deque
 from typing import NamedTuple
 
 from gpucast.graph.ir import Graph, Operand
+from gpucast.graph.per_graph import per_graph
 from gpucast.graph.transforms.dataflow import HEAVY, Dataflow, dataflow
 
 _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")  # of a block, in a module's path
@@ -25,10 +26,13 @@ class Layer(NamedTuple):
     weight: Operand  # as it is stored
     uses: list[Use]
     storages: list[int]  # several where one module has equal weights, and none where another layer has its own
+    is_stack: bool = False  # the matrices of several experts are one parameter
+    is_head: bool = False
 
 
+@per_graph
 def frozen_layers(graph: Graph) -> list[Layer]:
-    """Those of the numbered blocks, or all if there are none. Never the head, an expert router or an adapter."""
+    """The head and those of the numbered blocks, or all if there are none. Never an expert router or an adapter."""
     flow = dataflow(graph)
     layers, unclaimed = _layers(flow), _frozen_weights(graph, flow)
     trained = {(gradient.parameter.rpartition(".")[0], gradient.size_bytes) for gradient in graph.gradients}
@@ -40,18 +44,18 @@ def frozen_layers(graph: Graph) -> list[Layer]:
     layers = [
         layer
         for layer in layers
-        if (_NUMBER.search(layer.module) or not has_blocks)
-        and not (layer is head or _ADAPTER.search(layer.module) or _routes(flow, layer.uses[0].node))
+        if (_NUMBER.search(layer.module) or not has_blocks or layer is head)
+        and not (_ADAPTER.search(layer.module) or _routes(flow, layer.uses[0].node))
     ]
     # A layer without a storage of its size uses a slice of a larger one, as a loop over a stack of experts does.
     left = [size_bytes for size_bytes, numbers in unclaimed.items() if numbers]
     found = []
     for layer in layers:
-        is_slice = not layer.storages and len(layer.weight.shape) == 2
+        is_slice = not layer.storages and layer is not head and len(layer.weight.shape) == 2
         wholes = [size_bytes for size_bytes in left if is_slice and size_bytes % layer.weight.size_bytes.fixed == 0]
         layer.storages.extend(number for size_bytes in wholes for number in unclaimed.pop(size_bytes, ()))
         if layer.storages or wholes:
-            found.append(layer)
+            found.append(layer._replace(is_stack=bool(wholes) or len(layer.weight.shape) > 2, is_head=layer is head))
     return found
 
 

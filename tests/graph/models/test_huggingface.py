@@ -87,7 +87,7 @@ def test_an_edited_config_is_never_served_stale(tmp_path):
     assert parameters(100) - parameters(99) == 32
 
 
-def test_a_hub_id_fetches_only_the_config(tmp_path, monkeypatch):
+def test_a_hub_id_fetches_only_its_configs(tmp_path, monkeypatch):
     saved(tmp_path, model_type="bert", **TINY)
     asked = []
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *a: asked.append(a) or tmp_path / "config.json")

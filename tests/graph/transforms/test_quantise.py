@@ -7,6 +7,7 @@ from transform_models import BLOCK_WEIGHTS, HIDDEN, TOKENS, check_consistent, de
 
 from gpucast.errors import GpucastError
 from gpucast.graph.ops.one_node import operator_graph
+from gpucast.graph.quantisation import Quantisation, Rule, Runtime, Scheme
 from gpucast.graph.transforms import rank_graph
 from gpucast.graph.transforms.quantise import quantise_weights
 from gpucast.hardware.catalogue import find_device
@@ -49,7 +50,7 @@ def test_arithmetic_is_narrow_only_where_the_gpu_has_units_for_it(weights, gpu, 
 
 
 def test_a_narrow_layer_is_spelt_as_the_timed_one():
-    graph = quantise_weights(decoder_graph(mode="infer", scalable=False), "fp8", "narrow")
+    graph = rank_graph(decoder_graph(mode="infer", scalable=False), Workload(weights="fp8"))
     config = f'{{"m": {2 * TOKENS}, "n": {HIDDEN}, "k": {HIDDEN}, "bias": false, "quantise": "fp8"}}'
     start = ops_of(graph).index("fused.quantise")
     assert kernels_of(graph)[start : start + 2] == kernels_of(
@@ -59,7 +60,9 @@ def test_a_narrow_layer_is_spelt_as_the_timed_one():
 
 @pytest.mark.parametrize("precision", ["bf16", "amp-bf16"])
 def test_qlora_widens_each_weight_for_one_matmul_at_a_time(precision):
-    graph = quantise_weights(decoder_graph(lora=4, precision=precision, recompute="full"), "nf4", "dequantise")
+    graph = rank_graph(
+        decoder_graph(lora=4, precision=precision, recompute="full"), Workload(mode="train", weights="nf4")
+    )
     widened = [index for index, op in enumerate(ops_of(graph)) if op == "fused.dequantise"]
     frozen = [
         index for index, node in enumerate(graph.nodes) if "base_layer" in node.module and ops_of(graph)[index] == "mm"
@@ -83,7 +86,9 @@ def test_a_model_without_linear_layers_is_refused():
 
 def test_modules_can_be_left_alone():
     graph = decoder_graph(mode="infer")
-    narrow = quantise_weights(graph, "int8", "weight-only", ("blocks.0", "blocks.*.down"))
+    narrow = quantise_weights(
+        graph, Quantisation((Rule(("blocks.0", "blocks.*.down"), None),), Scheme("int8", 8)), Runtime()
+    )
     assert shed_bytes(graph, narrow) == BLOCK_WEIGHTS - 2 * HIDDEN**2
 
 
@@ -99,7 +104,7 @@ def experts(multiply):
 
 def test_a_stack_of_experts_shrinks_and_the_router_does_not():
     graph = experts(lambda stack, x: torch._grouped_mm(x, stack.mT, torch.ones(8, dtype=torch.int32).to(x.device)))
-    narrow = quantise_weights(graph, "int8", "weight-only")
+    narrow = rank_graph(graph, Workload(weights="int8"))
     (product,) = (kernel for kernel in narrow.kernels if kernel.experts)
     assert shed_bytes(graph, narrow) == 8 * 64 * 32
     assert product.read_bytes_at(4) == 4 * 64 * 32 + 4 * 32 * 2 + 8 * 4  # four experts, the rows and the offsets
@@ -107,4 +112,4 @@ def test_a_stack_of_experts_shrinks_and_the_router_does_not():
 
 def test_a_loop_over_a_stack_of_experts_shrinks_it_once():
     graph = experts(lambda stack, x: sum(functional.linear(x, matrix) for matrix in stack))
-    assert shed_bytes(graph, quantise_weights(graph, "int8", "weight-only")) == 8 * 64 * 32
+    assert shed_bytes(graph, rank_graph(graph, Workload(weights="int8"))) == 8 * 64 * 32

@@ -1,20 +1,23 @@
 """`gpucast.predict_generation`."""
 
+import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from gpucast.errors import GpucastError, check_count
-from gpucast.forecast.generation.choice import GenerationChoice
-from gpucast.forecast.generation.prediction import GenerationPrediction
-from gpucast.forecast.generation.remedy import with_remedies
-from gpucast.forecast.generation.request import KEYWORDS
-from gpucast.forecast.generation.table import Table
-from gpucast.forecast.generation.token_tree import token_tree
-from gpucast.forecast.step_tree import step_rows
+from gpucast.forecast.choice import GenerationChoice
+from gpucast.forecast.generation_forecaster import GenerationForecaster
+from gpucast.forecast.generation_prediction import GenerationPrediction
+from gpucast.forecast.grid import COUNTS, Grid, Progress, Table, check_values, columns_of, find_all_hardware, listed
+from gpucast.forecast.prices import read_prices
+from gpucast.forecast.remedy import with_remedies
+from gpucast.forecast.request import GENERATION_KEYWORDS
 from gpucast.forecast.subject import Model, is_module
+from gpucast.forecast.time_tree import token_tree, tree_rows
 from gpucast.generation import CacheFormat, Engine
+from gpucast.gnn.checkpoint import load_checkpoint
 from gpucast.recorder.tree import MAX_LEVELS, Part
 from gpucast.schema import keywords_of, plain
 
@@ -67,9 +70,9 @@ def predict_generation(
         concurrency: In place of `batch`, requests that are kept running, so that prefills fall between tokens.
         engine: "vllm", "sglang", "tensorrt-llm" or "transformers", each in its newest measured version.
         precision: "bf16" or "fp16". By default "bf16", or "fp16" on a GPU without bfloat16.
-        weights: The format of the linear layers' weights: "fp8", "int8", "int4", "nf4" or "fp4". By default as the
-            model's config says, or else as `precision` does.
-        kv_cache: "fp8" for 8-bit keys and values. By default as `precision` says.
+        weights: The format of the linear layers' weights: "fp8", "int8", "int4", "awq", "gptq", "nf4", "fp4",
+            "bf16" or "fp16". By default as the model's config says, or else as `precision` does.
+        kv_cache: "fp8" for 8-bit keys and values. By default as the model's config, or else `precision`, says.
         attention: Under transformers, "fused" (or "sdpa", "flash") or "explicit" (or "eager").
         gpus: GPUs in all. More than one are tensor-parallel.
         link: What joins the GPUs of a node: a name such as "pcie4", or a spec file. By default the GPU's usual link.
@@ -88,26 +91,52 @@ def predict_generation(
             row with its `error`, unless all of them fail.
     """
     given = locals()
-    options = {each.name: given[each.name] for each in KEYWORDS}
+    options = {each.name: given[each.name] for each in GENERATION_KEYWORDS}
     choice = GenerationChoice(**{each.name: plain(given[each.name]) for each in keywords_of(GenerationChoice)})
-    table = Table(model, gpu, checkpoint, prices, choice, options)
-    if table.points == 1 and choice == GenerationChoice() and not any(map(_is_list, (model, gpu, *options.values()))):
-        return answer_one(table, explain, plain(depth))[0]
+    grid = GenerationGrid(model, gpu, checkpoint, prices, choice, options)
+    if grid.is_one_question and not any(map(_is_list, (model, gpu, *options.values()))):
+        return grid.answer_one(explain, plain(depth))[0]
     if explain:
         raise GpucastError(ONE_TO_EXPLAIN)
-    return table.answer().to_frame()
+    return grid.answer_all().to_frame()
 
 
-def answer_one(table: Table, explain: bool, depth: int | None) -> tuple[GenerationPrediction, Part | None]:
-    """The prediction of a table's only point, and with `explain` the tree that its `breakdown` lists."""
-    if depth is not None:
-        check_count("depth", depth, MAX_LEVELS)
-    forecaster, request = table.only_point()
-    prediction = with_remedies(forecaster, request, *forecaster.forecast([request]))
-    if not explain:
-        return prediction, None
-    tree = token_tree(forecaster, request, prediction)
-    return replace(prediction, breakdown=step_rows(tree, depth)), tree
+class GenerationGrid(Grid):
+    """The points of a question about generation. The arguments are those of `predict_generation`."""
+
+    def __init__(
+        self, model: Any, gpu: Any, checkpoint: Any, prices: Any, choice: GenerationChoice, options: Mapping[str, Any]
+    ) -> None:
+        options = {name: value for name, value in options.items() if value is not None}
+        if all(name in options for name in COUNTS):
+            raise GpucastError("Give batch, whose requests start together, or concurrency, but not both.")
+        choice.check_prices(prices)
+        attentions = listed("attention", options.pop("attention", "fused"))
+        check_values({"attention": attentions}, GENERATION_KEYWORDS)
+        models, predictor = [model] if is_module(model) else listed("model", model), load_checkpoint(checkpoint)
+        super().__init__(find_all_hardware(gpu, predictor), options, GENERATION_KEYWORDS, len(models) * len(attentions))
+        self._prices = {} if prices is None else read_prices(prices, [each.device for each in self.hardware])
+        self._forecasters = [
+            GenerationForecaster(one, attention, predictor, self._prices)
+            for one, attention in itertools.product(models, attentions)
+        ]
+        self._choice, self.is_one_question = choice, self.points == 1 and choice == GenerationChoice()
+
+    def answer_one(self, explain: bool, depth: int | None) -> tuple[GenerationPrediction, Part | None]:
+        """The prediction of the only point, and with `explain` the tree that its `breakdown` lists."""
+        if depth is not None:
+            check_count("depth", depth, MAX_LEVELS)
+        [forecaster] = self._forecasters
+        request = self.only_request(forecaster, self._choice)
+        prediction = with_remedies(forecaster, request, *forecaster.predict([request]))
+        if not explain:
+            return prediction, None
+        tree = token_tree(forecaster.predictor, forecaster.check(request), prediction)
+        return replace(prediction, breakdown=tree_rows(tree, depth)), tree
+
+    def answer_all(self, show: Progress = lambda what, done, total: None) -> Table:
+        labelled = (({"model": each.recipe.model}, each) for each in self._forecasters)
+        return self.table(labelled, columns_of(GenerationPrediction), self._choice, bool(self._prices), show)
 
 
 def _is_list(value: Any) -> bool:
