@@ -23,7 +23,7 @@ def assemble(
     workload: Workload,
     batch: int | None,
 ) -> Graph:
-    """`backward_start` is None in inference, and `batch` is None if the graph serves every batch."""
+    """Build a trace's graph. `backward_start` is None in inference, and `batch` if the graph serves every batch."""
     if not tracer.nodes:
         raise GpucastError("The model launches no operator, so there is nothing to predict.")
     for buffer in gradients.values():
@@ -62,7 +62,7 @@ def assemble(
 
 
 def _with_launches(kernel: Kernel, choices: Choices) -> Kernel:
-    """Where no one kernel serves, a grouped matmul waits for its offsets to reach the host, and loops over them.
+    """Count a launch for each group of a grouped matmul, on a back end that has no single kernel for it.
 
     See `_grouped_mm_fallback` in ATen/native/GroupedMMUtils.h.
     """

@@ -62,7 +62,7 @@ class Batching:
         return [map_tensors(Tensor.detach, item) for item in itertools.islice(itertools.cycle(value), batch)]
 
     def resizing_warnings(self) -> tuple[str, ...]:
-        """What to know about these inputs at any batch but their own."""
+        """Return the warnings that apply to these inputs at any batch but their own."""
         others = [x for x in _all_tensors((self.example.args, self.example.kwargs)) if id(x) not in self.dims]
         indices = [x for x in others if x.dtype in (torch.int32, torch.int64) and x.dim() and len(x) > 1]
         if self.example.stand_in or not self.dims or not indices:
@@ -140,7 +140,7 @@ def _state_shapes(example: Example, batch: int) -> set[tuple[int, ...]]:
 
 
 def _mask_dims(example: Example) -> dict[int, tuple[int, ...]]:
-    """Where attention's masks have the batch, by their ids. Their shapes cannot tell if it equals the length."""
+    """Return the batch dimensions of attention masks, by id. Shapes cannot tell them if the batch equals the length."""
     if not any(isinstance(each, nn.MultiheadAttention) for each in example.layers):
         return {}
     named = dict(example.kwargs)
@@ -152,7 +152,7 @@ def _mask_dims(example: Example) -> dict[int, tuple[int, ...]]:
 
 
 def _observed_dim(example: Example, lead: Tensor, tensors: list[Tensor]) -> int | None:
-    """The batch dimension of `lead`, by what the first layer that can tell is given. None if it has none."""
+    """Return the batch dimension of `lead`, or None, going by what the first telling layer is given."""
 
     def can_tell(layer: nn.Module) -> bool:
         if isinstance(layer, _SEQUENCE_LAYERS):
@@ -181,7 +181,7 @@ def _observed_dim(example: Example, lead: Tensor, tensors: list[Tensor]) -> int 
 
 
 def _hides_sequence_first_layers(example: Example) -> bool:
-    """The calls inside TorchScript cannot be watched."""
+    """Return whether a scripted layer takes sequences first, since calls inside TorchScript cannot be watched."""
     scripted = (each for each in example.layers if isinstance(each, torch.jit.ScriptModule))
     return any(not getattr(each, "batch_first", True) for each in scripted)
 
@@ -212,12 +212,12 @@ def _first_input(example: Example) -> Any:
 
 
 def _is_image_list(value: Any) -> bool:
-    """As detection models take."""
+    """Return whether `value` is a list of images, which is how detection models take a batch."""
     return type(value) is list and bool(value) and all(isinstance(x, Tensor) and x.dim() == 3 == len(x) for x in value)
 
 
 def _all_tensors(value: Any) -> list[Tensor]:
-    """Each tensor once: those of `tensors_in` in their order, and then those that lie deeper."""
+    """Return each tensor once: those of `tensors_in` in their order, and then those that lie deeper."""
     found = {id(tensor): tensor for tensor in tensors_in(value)}
     map_tensors(lambda tensor: found.setdefault(id(tensor), tensor), value)
     return list(found.values())

@@ -62,7 +62,7 @@ def legacy_types() -> Iterator[None]:
 
 
 def dtype_of(legacy_type: Any) -> torch.dtype:
-    """Of the argument of `Tensor.type`: a dtype, a tensor type, or the name of one."""
+    """Return the dtype that an argument of `Tensor.type` means. It is a dtype, a tensor type, or the name of one."""
     if isinstance(legacy_type, str):
         legacy_type = getattr(torch, legacy_type.rpartition(".")[2])
     return torch.float32 if legacy_type is Tensor else getattr(legacy_type, "dtype", legacy_type)

@@ -24,7 +24,7 @@ _QUANTISERS = ("bitsandbytes", "torchao", "optimum")  # their weights are subcla
 
 
 class MetaCopy:
-    """A twin that is reached only through a closure or another object takes up memory from when the model uses it."""
+    """This copies a model with a meta twin for each tensor, and tells the tracer when each twin takes up memory."""
 
     def __init__(self, tracer: Tracer, workload: Workload, own_dtypes: bool) -> None:
         """With `own_dtypes`, float32 weights stay so and 16-bit ones stay 16-bit."""
@@ -66,7 +66,7 @@ class MetaCopy:
         self.module = nn.Module()
 
     def call(self, original: Callable, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        """Replaces the call of every module. One that the model has not registered is copied now."""
+        """Run in place of every module's call. A module that the model has not registered is copied now."""
         if id(module) not in self._paths:
             # One that is made during the step, as a parametrisation is, holds only tensors that are twins already.
             if all(id(each) in self._names for each in itertools.chain(module.parameters(), module.buffers())):
@@ -85,7 +85,7 @@ class MetaCopy:
         return root
 
     def _adopt_adapters(self) -> None:
-        """They were made on the meta device, and so are their own twins. The layers that they wrap have moved."""
+        """Register LoRA's adapters, which are made on the meta device, and the new paths of the layers they wrap."""
         for path, module in self.module.named_modules():
             if id(module) not in self._paths:
                 for weight in module.parameters(recurse=False):

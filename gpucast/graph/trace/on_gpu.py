@@ -76,7 +76,7 @@ class OnGpu(TorchFunctionMode):
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        """The mode, and patches for the functions that do not pass through it."""
+        """Enter the mode, and patch the functions that do not pass through it."""
 
         def is_available(original: Callable) -> bool:
             return self._claims_cuda_to(sys._getframe(2)) or original()
@@ -109,7 +109,7 @@ def _factory(original: Callable, *args: Any, device: Any = None, **kwargs: Any) 
 
 
 def _from_data(original: Callable, data: Any, *args: Any, device: Any = None, **kwargs: Any) -> Tensor:
-    """Made on the meta device, the tensor would lose its values."""
+    """Make the tensor on the host first, since it would lose its values on the meta device."""
     if isinstance(data, (list, tuple)):
         data = [item.item() if isinstance(item, Tensor) and item.is_meta else item for item in data]
     tensor = original(data, *args, **kwargs)
@@ -157,12 +157,12 @@ def _about_cuda(original: Callable, device_type: str = "cuda") -> Any:
 
 
 def _has_torch_function(original: Callable, tensors: Any) -> bool:
-    """Attention layers would leave their fast path on seeing a mode."""
+    """Hide the mode from attention layers, which would leave their fast path on seeing one."""
     return not sys._getframe(2).f_globals["__name__"].startswith("torch.nn.modules") and original(tensors)
 
 
 def _enter_inference_mode(_: Callable, self: Any) -> None:
-    """It runs the kernels of `no_grad`, but would hide from the tracer what composite operators are made of."""
+    """Enter `no_grad` instead. It runs the same kernels, and shows what composite operators are made of."""
     self.was_enabled = torch.is_grad_enabled()
     torch.set_grad_enabled(not self.mode)
 

@@ -23,7 +23,7 @@ _here = _ThisThread()
 
 @contextlib.contextmanager
 def patched(patches: Patches) -> Iterator[None]:
-    """Other threads keep the original behaviour. One of them that wants to patch as well waits for its turn."""
+    """Apply the patches in this thread alone. Another thread that wants to patch waits for its turn."""
     with _lock:
         outer = _here.patches
         originals = {(owner, name): getattr(owner, name) for owner, name in patches if (owner, name) not in outer}
@@ -59,7 +59,10 @@ def ignored(*_: Any, **__: Any) -> None:
 
 @functools.lru_cache(maxsize=1024)
 def _switch(owner: Any, name: str, original: Callable) -> Callable:
-    """It stays right in the hands of a module that imports it by name while it is installed."""
+    """Return a function that calls this thread's replacement, or else the original.
+
+    It stays correct after the patch is taken off, in case a module has imported it by name meanwhile.
+    """
     key = owner, name
 
     def switch(*args: Any, **kwargs: Any) -> Any:

@@ -25,12 +25,12 @@ class Reading(NamedTuple):
 
 class Readings:
     def __init__(self, readings: Sequence[Reading], per_sample: bool) -> None:
-        """`per_sample` says that they are one sample's, and that each sample of a batch may be taken to be like it."""
+        """`per_sample` says that the readings are of one sample, and that every sample of a batch is like it."""
         self._waiting, self._per_sample = iter(readings), per_sample
         self._scale = Scale(probing=True)
 
     def value(self, event: Event) -> Any:
-        """For a call that returns a number, or copies a tensor to the host."""
+        """Return the earlier result of a call that gives a number, or that copies a tensor to the host."""
         value = self._next(event)
         if isinstance(value, Tensor) and value.shape != event.call.args[0].shape:
             raise NotAffine
@@ -38,7 +38,7 @@ class Readings:
         return self._grown(value) if is_integer and type(value) is not bool and self._counts_samples(event) else value
 
     def shapes(self, event: Event) -> Any:
-        """For a call whose result has a shape that depends on values."""
+        """Return the earlier result of a call whose shape depends on values, grown to the probe batch."""
         result = self._next(event)
         if not self._grows(event.call.inputs) or _stem(event) == "bincount":
             return result

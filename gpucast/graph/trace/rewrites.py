@@ -63,7 +63,7 @@ def _recurrent(mode: str, packed: bool, x: Tensor, *rest: Any) -> tuple:
 
 
 def _pack(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
-    """As ATen's, which cannot read lengths from a meta tensor: one slice for each run of steps with the same batch."""
+    """Pack a sequence with one slice for each run of equal batches. ATen cannot read lengths from a meta tensor."""
     x = x.transpose(0, 1) if batch_first else x
     ends = lengths.tolist()
     sizes, slices, start = [], [], 0

@@ -22,7 +22,7 @@ SPARSE_GRADIENT_WARNING = (
 
 
 class SparseMatrix(Tensor):
-    """It has the matrix's shape and dtype but takes no memory, and turns each call into dense ones on its `parts`."""
+    """This stand-in has a matrix's shape but no memory, and turns each call into dense ones on its `parts`."""
 
     parts: tuple[Tensor, Tensor]  # the 2 x n indices, and the n values
     sparse_layout: torch.layout
@@ -48,7 +48,7 @@ def is_product(func: Callable, types: Sequence[type]) -> bool:
 
 
 def from_coordinates(indices: Any, values: Any, size: Sequence[int] | None = None, **_: Any) -> SparseMatrix:
-    """As `torch.sparse_coo_tensor`."""
+    """Stand in for `torch.sparse_coo_tensor`."""
     indices, values = (torch.as_tensor(part).to(META) for part in (indices, values))
     size = size or (indices.amax(1) + 1).cpu().tolist()
     if len(size) != 2:
@@ -57,14 +57,14 @@ def from_coordinates(indices: Any, values: Any, size: Sequence[int] | None = Non
 
 
 def from_compressed_rows(crow_indices: Any, col_indices: Any, values: Any, size: Any = None, **_: Any) -> SparseMatrix:
-    """As `torch.sparse_csr_tensor`."""
+    """Stand in for `torch.sparse_csr_tensor`."""
     starts, columns = (torch.as_tensor(part).to(META) for part in (crow_indices, col_indices))
     rows = torch.searchsorted(starts[1:], torch.arange(len(columns), device=META), right=True)
     return _in_layout(torch.sparse_csr)(from_coordinates(torch.stack([rows, columns]), values, size))
 
 
 def from_dense(method: Callable, tensor: Tensor) -> Tensor:
-    """As `Tensor.to_sparse` or `Tensor.to_sparse_csr`, whichever `method` is."""
+    """Stand in for `Tensor.to_sparse` or `Tensor.to_sparse_csr`, whichever `method` is."""
     if not isinstance(tensor, SparseMatrix):
         indices = tensor.to(META).nonzero().t()
         tensor = from_coordinates(indices, tensor.to(META)[tuple(indices)], tensor.shape)
@@ -153,7 +153,7 @@ _RULES: dict[str, Callable[..., Any]] = {
 
 
 class _ToRows(torch.autograd.Function):
-    """Passes a lookup's result on, and sends its gradient to `rows`."""
+    """This passes a lookup's result on, and sends its gradient to `rows`."""
 
     @staticmethod
     def forward(ctx: Any, result: Tensor, rows: Tensor) -> Tensor:

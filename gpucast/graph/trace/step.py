@@ -70,7 +70,7 @@ class Trace:
 
     @property
     def details(self) -> set[Detail]:
-        """Those that have made a difference."""
+        """These are the details that have made a difference to this trace."""
         used: dict[Detail, bool] = {
             "cuda_branches": self._on_gpu.was_asked,
             "own_dtypes": self._own_dtypes,
@@ -114,7 +114,7 @@ class Trace:
 
     @contextlib.contextmanager
     def running(self, call_module: Callable[..., Any]) -> Iterator[Callable[[], Any]]:
-        """Gives the forward pass, to be called inside. `call_module` replaces the call of every module."""
+        """Set up the trace and yield its forward pass. `call_module` replaces the call of every module."""
         tracer, copy, autocast = self.tracer, self.copy, self._workload.numerics.autocast
         with (
             self._naming_the_cause(),

@@ -255,7 +255,9 @@ def _base_of(kind: type) -> Any:
         if any(each.__module__.startswith(_SHARED_MODULES + torch_private.MODULES) for each in kind.__mro__):
             return None
         library = kind.__module__.partition(".")[0]
-        if library in sys.stdlib_module_names and library not in _COPIED_STANDARD_MODULES:
+        # A class that is made at run time, as PyTorch Geometric's Batch is, names its metaclass's module as its own.
+        is_standard = library in sys.stdlib_module_names and hasattr(sys.modules.get(kind.__module__), kind.__name__)
+        if is_standard and library not in _COPIED_STANDARD_MODULES:
             return None
     return next((base for base in (*_CONTAINERS, SimpleNamespace) if issubclass(kind, base)), object)
 

@@ -60,7 +60,7 @@ def _is_view(op: Any) -> bool:
 
 
 def _changes_only_itself(call: Call) -> bool:
-    """As an activation in place does, whose meta function can take milliseconds to say so."""
+    """Return whether the call is an activation in place, whose meta function is slow to say so."""
     return bool(mutated_arguments(call.op)) and len(call.inputs) == 1 and operator_of(call.op).kind == "elementwise"
 
 
@@ -128,7 +128,7 @@ class Tracer(torch_private.DispatchMode):
         return buffer
 
     def stop(self) -> None:
-        """What is still alive stays so to the end of the step."""
+        """End the trace. Whatever is still alive stays so to the end of the step."""
         self._live.clear()
         self._expected.clear()
         self._host.restore()
@@ -200,7 +200,7 @@ class Tracer(torch_private.DispatchMode):
         return result
 
     def _learn(self, call: Call, tensors: list[Tensor]) -> Any:
-        """What `call` returns: remembered if shapes decide it, and a plain value if it only reads tensors."""
+        """Work out what `call` returns. The result is remembered if shapes alone decide it."""
         if call.op in _CHECKS:
             return None
         if call.op in _READERS:
@@ -226,7 +226,7 @@ class Tracer(torch_private.DispatchMode):
         return value
 
     def _run_for_shapes(self, call: Call, tensors: list[Tensor], dynamic: bool) -> Any:
-        """For a call whose result's shape depends on values, or that this version of PyTorch has no meta kernel for."""
+        """Run a call on the CPU for its shapes, if they depend on values or PyTorch has no meta kernel for it."""
         event = self._event(call, tensors)
         event.for_shape = True
         if self._given_readings:
@@ -302,7 +302,7 @@ class Tracer(torch_private.DispatchMode):
         return self._modules[bisect.bisect_right(self._sequence_numbers, number) - 1]
 
     def start_checkpoint(self, original: Callable, frame: Any, again: Callable, /, *args: Any, **kwargs: Any) -> None:
-        """Replaces `torch_private.checkpoint_start`, so that the second pass belongs to the module of the first."""
+        """Start a checkpoint whose second pass is put down to the module that ran the first."""
         original(frame, functools.partial(self._recompute, self.module, again), *args, **kwargs)
 
     def _recompute(self, path: str, again: Callable, /, *args: Any) -> None:

@@ -91,7 +91,7 @@ _QUIET: Patches = {
 
 @contextlib.contextmanager
 def shielded(draws: Draws) -> Iterator[None]:
-    """As `undisturbed`, but it is left to the caller to run PyTorch's random operators under `draws`."""
+    """Do what `undisturbed` does, but leave it to the caller to run PyTorch's random operators under `draws`."""
     with patched({**_QUIET, **draws.patches()}):
         pattern = _InThisThread()
         pattern.match = re.compile("").match

@@ -108,7 +108,7 @@ class Values:
             buffer.events.append(event)
 
     def note_death(self, buffer: Buffer) -> None:
-        """Its contents stay until after the next read, which may need them for what was computed from them."""
+        """Free a dead buffer's contents only after the next read, which may still need them."""
         if buffer in self._held:
             self._dead.append(buffer)
 
@@ -149,7 +149,7 @@ class Values:
         return result
 
     def _needs(self, event: Event, balanced: bool) -> _Needs:
-        """What has yet to be computed before `event` can run. Balanced routers need no scores."""
+        """Return what has yet to be computed before `event` can run. Balanced routers need no scores."""
         events: set[Event] = set()
         sources: list[Buffer] = []
         planned: dict[Buffer, int] = {}
@@ -263,7 +263,7 @@ class Values:
 
 
 def tiled(tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    """`tensor` with its samples repeated or cut, to give it `shape`."""
+    """Return `tensor` with its samples repeated or cut, so that it has `shape`."""
     for dim, size in enumerate(shape):
         if size != tensor.shape[dim]:
             tensor = tensor.index_select(dim, torch.arange(size, device=tensor.device) % tensor.shape[dim])

@@ -1,5 +1,6 @@
 """The kinds of model that people have, each against FLOPs worked out by hand or against its plain twin."""
 
+import abc
 import functools
 
 import lightning
@@ -203,6 +204,17 @@ def test_tensors_inside_a_graph_object_are_inputs():
     assert p.peak_allocated_bytes >= (2000 + 10_000) * 256 * 4  # the features and the messages
     three = predict(model, torch_geometric.data.Batch.from_data_list([graph] * 3), mode="train")
     assert (three.batch, three.flops) == (3, 3 * p.flops)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_a_container_of_a_class_made_at_run_time_is_cast_with_its_model(precision):
+    graph = torch_geometric.data.Data(x=torch.zeros(200, 16), edge_index=ring(200, 5))
+    record = abc.ABCMeta("Record", (), {"__module__": "abc"})()
+    record.x, record.edge_index = torch.zeros(400, 16), ring(400, 5)
+    model = Function(lambda self, g: self.conv(g.x, g.edge_index), conv=torch_geometric.nn.SAGEConv(16, 8))
+    for container in (torch_geometric.data.Batch.from_data_list([graph] * 2), record):
+        assert predict(model, container, precision=precision).flops == 2 * 2 * 400 * 16 * 8
+        assert container.x.dtype == torch.float32
 
 
 @pytest.mark.parametrize("kind", ["GCNConv", "GATConv", "SAGEConv"])
