@@ -1,8 +1,11 @@
-"""The one exception that bad input raises, and the checks that word it."""
+"""The one exception that bad input raises, and the checks of single values that `schema.Rule` is made of."""
 
 import difflib
+import numbers
 import re
+import reprlib
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 
 class GpucastError(Exception):
@@ -10,7 +13,7 @@ class GpucastError(Exception):
 
 
 def suggest(name: str, choices: Iterable[str]) -> str:
-    """A sentence, with a leading space, that names the choices nearest to `name`; empty if none is near."""
+    """Return a sentence, with a leading space, that names the choices nearest to `name`. It is empty if none is."""
     by_lower = {choice.lower(): choice for choice in choices}
     nearest = difflib.get_close_matches(name.lower(), by_lower, n=3, cutoff=0.5)
     return f" Did you mean {', '.join(by_lower[key] for key in nearest)}?" if nearest else ""
@@ -26,8 +29,15 @@ def check_count(name: str, value: object, most: int, least: int = 1) -> None:
         raise GpucastError(f"{name} must be a whole number from {least} to {most:,}, not {value!r}.")
 
 
+def check_number(name: str, value: Any, least: float, most: float, unit: str = "") -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not least <= value <= most:
+        above_zero = " above 0," if 0 < least < 1e-3 else ""
+        wanted = f"a number{above_zero} from {least:,g} to {most:,g} {unit}".rstrip()
+        raise GpucastError(f"{name} must be {wanted}, not {reprlib.repr(value)}.")
+
+
 def check_version(found: object, newest: int, where: object) -> int:
-    """The version of a stored format, as a number. Every version from 1 to `newest` is read.
+    """Return the version of a stored format as a number. Every version from 1 to `newest` is read.
 
     Args:
         found: The version as the file gives it. None, from a file that gives none, means 1.

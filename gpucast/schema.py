@@ -1,14 +1,22 @@
-"""Keywords, declared once as the fields of a dataclass. Checks, flags, axes and cache keys follow from them."""
+"""The values that come from outside, declared once as the fields of a dataclass.
+
+A field's annotation gives its kind and its choices, and `bounded` or `keyword` its range. From that follows a `Rule`,
+which checks arguments, flags, settings files and measurements alike. A keyword is also a flag, an axis and a cache key.
+"""
 
 import numbers
-from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+import reprlib
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import MISSING, dataclass, field, fields
 from functools import cache, lru_cache
 from pathlib import Path
 from types import UnionType
-from typing import Any, Literal, Union, get_args, get_origin
+from typing import Any, Literal, Self, Union, get_args, get_origin
 
-from gpucast.errors import GpucastError, check_choice, check_count
+from gpucast.errors import GpucastError, check_choice, check_count, check_number
+from gpucast.io.settings import check_keys
+from gpucast.io.text import FLAGS
 
 Affects = Literal[
     "model",  # which module is built, and its inputs
@@ -24,33 +32,36 @@ Affects = Literal[
     "choice",  # which rows of a table are kept, and their order
 ]
 
-# Of a keyword that is a float. No product or ratio of a few of these overflows, so every time stays finite.
-_LEAST: Any = 1e-9
-_MOST: Any = 1e30
+_KINDS = {bool: "true or false", str: "text", tuple: "a list of names"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Keyword:
-    """One keyword of `predict`. It is also a flag, an axis of `sweep` and, if it can be run, an option of `crawl`."""
+class Rule:
+    """The values that one name takes."""
 
     name: str
     kind: type  # bool, int, float, str, or a tuple of text
-    default: Any  # None means that the value may be left out
-    help: str
-    affects: Affects
+    default: Any = ...  # None means that the value may be left out
     choices: tuple[str, ...] = ()
-    least: int = 1  # of a whole number
-    most: int = 2**63
-    effect: Callable[[Any], object] | None = None  # of the dataclass: equal where two values have the same effect
+    least: Any = 1
+    most: Any = 2**63
+    unit: str = ""  # for messages, since a figure out of range is usually in another unit
+    or_zero: bool = False  # 0 is taken too, and stands for none at all
     read: Callable[[Any], object] | None = None  # checks a value that has several forms, and gives the one to keep
 
-    @property
-    def flag(self) -> str:
-        return f"--{self.name.replace('_', '-')}"
+    @classmethod
+    def of(cls, name: str, annotation: Any, **others: Any) -> Self:
+        """Return the rule for a value of type `annotation`. `others` are any of its further fields."""
+        kind = get_args(annotation)[0] if get_origin(annotation) in (Union, UnionType) else annotation
+        if get_origin(kind) is Literal:
+            return cls(name=name, kind=str, choices=get_args(kind), **others)
+        # No product or ratio of a few floats in this range overflows, so every time stays finite.
+        limits = {"least": 1e-9, "most": 1e30} if kind is float else {}
+        return cls(name=name, kind=get_origin(kind) or kind, **limits | others)
 
     def check(self, value: Any) -> None:
-        """Raise a `GpucastError` that names this keyword, unless `value` is one that it takes."""
-        if value is self.default:
+        """Raise a `GpucastError` that gives the name, unless `value` is one that it takes."""
+        if value is self.default or (self.or_zero and type(value) in (int, self.kind) and value == 0):
             return
         if self.read:
             self.read(value)
@@ -59,36 +70,81 @@ class Keyword:
         elif self.kind is int:
             check_count(self.name, value, self.most, self.least)
         elif self.kind is float:
-            if isinstance(value, bool) or not isinstance(value, numbers.Real) or not _LEAST <= value <= _MOST:
-                raise GpucastError(f"{self.name} must be a number above 0, from {_LEAST} to {_MOST}, not {value!r}.")
-        elif not isinstance(value, self.kind):
-            wanted = {bool: "True or False", str: "a name or the path of a spec file", tuple: "a list"}[self.kind]
-            raise GpucastError(f"{self.name} must be {wanted}, not {value!r}.")
+            check_number(self.name, value, self.least, self.most, self.unit)
+        elif not isinstance(value, self.kind) or (type(value) is tuple and not all(isinstance(x, str) for x in value)):
+            raise GpucastError(f"{self.name} must be {_KINDS[self.kind]}, not {reprlib.repr(value)}.")
+
+    def parse(self, value: Any) -> Any:
+        """Return the checked value that a file or a command line means, where `"8"` and `8.0` are both 8."""
+        kind = self.kind
+        if type(value) is str:
+            value = value.strip()
+            with suppress(KeyError, ValueError):
+                value = FLAGS[value.lower()] if kind is bool else kind(value) if kind in (int, float) else value
+        elif type(value) is list and kind is tuple:
+            value = tuple(str(item) if type(item) in (int, float) else item for item in value)
+        elif type(value) in (int, float):
+            with suppress(ValueError, OverflowError):
+                value = kind(value) if kind is str or (kind is not tuple and kind(value) == value) else value
+        self.check(value)
+        return value
+
+
+@dataclass(frozen=True, kw_only=True)
+class Keyword(Rule):
+    """A keyword of `predict` is also a flag, an axis of `sweep` and, if it can be run, an option of `crawl`."""
+
+    help: str
+    affects: Affects
+    effect: Callable[[Any], object] | None = None  # of the dataclass: equal where two values have the same effect
+
+    @property
+    def flag(self) -> str:
+        return f"--{self.name.replace('_', '-')}"
+
+
+def bounded(least: float, most: float, unit: str = "", *, default: Any = MISSING, or_zero: bool = False) -> Any:
+    """Return a dataclass field for a number from `least` to `most`. The arguments are fields of its `Rule`."""
+    return field(default=default, metadata={"least": least, "most": most, "unit": unit, "or_zero": or_zero})
 
 
 def keyword(default: Any, help: str, *, affects: Affects, **limits: Any) -> Any:
-    """A dataclass field that is a `Keyword`. Its annotation gives the kind and the choices."""
-    return field(default=default, metadata={"keyword": {"help": help, "affects": affects, **limits}})
+    """Return a dataclass field that is a `Keyword`. `limits` are further fields of its `Rule`."""
+    return field(default=default, metadata={"help": help, "affects": affects, **limits})
+
+
+@cache
+def rules_of(schema: type) -> dict[str, Rule]:
+    """Return the rule for each field of the dataclass `schema`, by its name."""
+    return {
+        item.name: (Keyword if "help" in item.metadata else Rule).of(
+            item.name, item.type, default=item.default, **item.metadata
+        )
+        for item in fields(schema)
+    }
 
 
 @cache
 def keywords_of(schema: type, *affects: Affects) -> tuple[Keyword, ...]:
-    """The keywords of the dataclass `schema` in their order, or only those that affect one of `affects`."""
-    found = []
-    for item in fields(schema):
-        if "keyword" in item.metadata:
-            kind = required(item.type)
-            choices = get_args(kind) if get_origin(kind) is Literal else ()
-            plain: Any = str if choices else get_origin(kind) or kind
-            found.append(
-                Keyword(name=item.name, kind=plain, default=item.default, choices=choices, **item.metadata["keyword"])
-            )
-    return tuple(each for each in found if not affects or each.affects in affects)
+    """Return the keywords of the dataclass `schema` in their order, or only those that affect one of `affects`."""
+    keywords = (each for each in rules_of(schema).values() if isinstance(each, Keyword))
+    return tuple(each for each in keywords if not affects or each.affects in affects)
 
 
-def required(annotation: Any) -> Any:
-    """`X` for `X | None`, and any other annotation as it is."""
-    return get_args(annotation)[0] if get_origin(annotation) in (Union, UnionType) else annotation
+def validated(schema: type, values: Mapping[str, Any], where: object) -> dict[str, Any]:
+    """Return `values` parsed and checked as fields of the dataclass `schema`. A value of None counts as not given.
+
+    Args:
+        schema: The dataclass.
+        values: Some of its fields, as a file or a command line gives them.
+        where: The file, to start a message with.
+    """
+    rules = rules_of(schema)
+    check_keys(values, rules, where)
+    try:
+        return {key: rules[key].parse(value) for key, value in values.items() if value is not None}
+    except GpucastError as error:
+        raise GpucastError(f"{where}: {error}") from None
 
 
 def check_keywords(values: Any) -> None:
@@ -103,7 +159,7 @@ def check_keywords(values: Any) -> None:
 
 @lru_cache(maxsize=4096)  # a sweep asks about the same workloads on each GPU
 def cache_key(values: Any, *affects: Affects) -> tuple[object, ...]:
-    """Equal for two instances of a dataclass whose keywords have the same effect on `affects`."""
+    """Return a key that is equal for two instances whose keywords have the same effect on `affects`."""
     schema: type = type(values)
     return tuple(
         each.effect(values) if each.effect else getattr(values, each.name) for each in keywords_of(schema, *affects)
@@ -111,7 +167,7 @@ def cache_key(values: Any, *affects: Affects) -> tuple[object, ...]:
 
 
 def plain(value: Any) -> Any:
-    """Values often come out of NumPy or pandas, and the names of spec files out of pathlib."""
+    """Return a NumPy or pandas scalar as Python's own type, and a path as text."""
     if value is None or type(value) in (int, str, bool):
         return value
     if type(value).__module__ == "numpy" and not getattr(value, "shape", True):

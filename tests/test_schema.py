@@ -6,7 +6,7 @@ import pytest
 
 import gpucast
 from gpucast.forecast.request import KEYWORDS
-from gpucast.schema import cache_key, keywords_of
+from gpucast.schema import Rule, cache_key, keywords_of
 from gpucast.workload import PRECISIONS, STRATEGIES, Mesh, Workload
 
 PARAMETERS = inspect.signature(gpucast.predict).parameters
@@ -62,3 +62,21 @@ def test_workloads_share_a_graph_unless_other_operators_run():
 def test_a_wrong_value_names_its_keyword(keyword, value):
     with pytest.raises(gpucast.GpucastError, match=keyword.name):
         Workload(**{keyword.name: value})
+
+
+@pytest.mark.parametrize(
+    ("kind", "written", "meant"),
+    [(int, " 8 ", 8), (int, 8.0, 8), (float, "1e-3", 0.001), (float, 2, 2.0), (bool, "Yes", True), (str, 8.9, "8.9")],
+)
+def test_a_rule_reads_what_a_file_means(kind, written, meant):
+    value = Rule.of("key", kind).parse(written)
+    assert (value, type(value)) == (meant, kind)
+
+
+@pytest.mark.parametrize(
+    ("kind", "written"),
+    [(int, 8.5), (int, True), (int, "1,024"), (int, float("inf")), (float, "nan"), (float, 10**400), (bool, 2)],
+)
+def test_a_rule_refuses_what_it_would_have_to_guess(kind, written):
+    with pytest.raises(gpucast.GpucastError, match="key must be"):
+        Rule.of("key", kind).parse(written)

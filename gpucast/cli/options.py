@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from gpucast.errors import GpucastError
-from gpucast.io.lists import split_list
+from gpucast.io.numbers import split_list
 from gpucast.schema import Keyword
 
 Command = Callable[..., None]

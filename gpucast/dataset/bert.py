@@ -14,6 +14,6 @@ LARGE: dict[str, Any] = {
 
 
 def recipe(head: str = "BertForQuestionAnswering", seq_len: int = 384, **config: Any) -> Recipe:
-    """By default the base model on SQuAD. None of the sources used fused attention."""
+    """Return BERT's recipe, by default the base model on SQuAD. None of the sources used fused attention."""
     overrides = json.dumps(config, sort_keys=True)
     return Recipe(model="transformers:bert", head=head, config=overrides, seq_len=seq_len, attention="explicit")

@@ -14,7 +14,7 @@ SAMPLE_GROUP = "sample_group"
 
 
 def timing_columns(latency_ms: Any, **keys: Any) -> pa.Table:
-    """One row for each of `latency_ms`. Each of `keys` is a column of that length, or one value for every row."""
+    """Return a row for each of `latency_ms`. Each of `keys` is a column of that length, or one value for every row."""
     times = pa.array(latency_ms, pa.float64())
     return pa.table({"latency_ms": times} | {key: _column(value, len(times)) for key, value in keys.items()})
 
@@ -66,7 +66,7 @@ def _column(value: Any, rows: int) -> pa.Array:
 
 
 def _json_objects(values: Mapping[str, Any], rows: int) -> pa.Array:
-    """For each row, what `json.dumps(values, sort_keys=True)` gives."""
+    """Return, for each row, what `json.dumps(values, sort_keys=True)` gives."""
     members = []
     for key in sorted(values):
         column = _column(values[key], rows)

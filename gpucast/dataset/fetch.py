@@ -1,7 +1,6 @@
 """Download the public files, each pinned to a commit and a checksum."""
 
 import contextlib
-import csv
 import fnmatch
 import hashlib
 import os
@@ -13,7 +12,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from gpucast.errors import GpucastError
-from gpucast.io.files import cache_dir, write_atomically
+from gpucast.io.files import cache_dir, plain_rows, write_atomically
 
 MANIFEST = Path(__file__).with_name("manifest.sha256")
 ORIGIN = "https://raw.githubusercontent.com"
@@ -39,8 +38,7 @@ class PinnedFile:
         return cache_dir() / "downloads" / f"{self.sha256[:32]}{Path(self.name).suffix}"
 
     def csv_rows(self) -> list[dict[str, str]]:
-        with self.path.open(encoding="utf-8", newline="") as stream:
-            return list(csv.DictReader(stream))
+        return plain_rows(self.path)
 
 
 @cache

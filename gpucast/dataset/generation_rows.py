@@ -25,12 +25,12 @@ def model_keys(name: str, attention: Attention = "fused") -> dict[str, Any]:
 
 
 def setup(row: Measurement) -> tuple[object, ...]:
-    """Equal for two runs of the same thing."""
+    """Return a key that is equal for two runs of the same thing."""
     return row.system, row.recipe, row.workload, row.device, row.timing, row.generation
 
 
 def first_runs(rows: Iterable[Measurement | LeftOut]) -> Iterator[Measurement | LeftOut]:
-    """Each set-up once, so that one which was run again does not count twice."""
+    """Yield each set-up once, so that one which was run again does not count twice."""
     seen = set()
     for row in rows:
         if isinstance(row, LeftOut):

@@ -32,7 +32,7 @@ def training_workload(
     network: str | None = None,
     **keywords: Any,
 ) -> Workload:
-    """One optimizer step. The link and the network are named only where the step crosses them."""
+    """Return one optimizer step. The link and the network are named only where the step crosses them."""
     return Workload(
         mode="train",
         batch=micro_batch,

@@ -8,7 +8,7 @@ from gpucast.dataset.measurement import Measurement
 
 
 def single_gpu_ms(measurements: Sequence[Measurement]) -> list[float | None]:
-    """For each measurement, the one-GPU time of its system, model and batch per replica; None if there is none.
+    """Return, for each measurement, the one-GPU time of its system, model and batch per replica, or None.
 
     Where a system repeated the one-GPU run, this is the median.
     """

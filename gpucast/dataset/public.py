@@ -95,7 +95,7 @@ def _run_importer(source: Source) -> Imported:
 def _cache_key(source: Source) -> str:
     """Changes with the source's files, the code that it runs, the catalogue, and the libraries that name its models."""
     places = imported_files(source.read.__module__, __name__)
-    code = code_digest(*places, "hardware/devices.csv", "hardware/links.csv", libraries=("timm", "torchvision"))
+    code = code_digest(*places, "hardware/devices.csv", libraries=("timm", "torchvision"))
     return digest(code, [(file.address, file.sha256) for file in pinned_files(source.repositories)])
 
 
@@ -108,7 +108,7 @@ def _parquet_bytes(imported: Imported, key: str) -> bytes:
 
 
 def _read_parquet(path: Path, key: str, holds: Holds) -> Imported | None:
-    """None if the file is absent, stale or damaged."""
+    """Return the cached rows, or None if the file is absent, stale or damaged."""
     try:
         with parquet.ParquetFile(path, page_checksum_verification=True) as file:
             metadata = file.schema_arrow.metadata or {}

@@ -8,7 +8,7 @@ _COLUMNS = {"neusight": "neusight", "habitat": "habitat", "li-et-al": "micro", "
 
 
 def load_published() -> dict[str, dict[str, float]]:
-    """By method, the predicted milliseconds of each case that it has, keyed by the measurement's `table`."""
+    """Return each method's predictions in milliseconds, keyed by the measurement's `table`."""
     (summary,) = (file for file in fetch(SOURCE.repositories) if file.name == f"{ROOT}summary/summary.csv")
     predictions: dict[str, dict[str, float]] = {method: {} for method in _COLUMNS}
     for row in summary.csv_rows():

@@ -1,34 +1,39 @@
 """A measurement as one flat row, the form in which JSON Lines and Parquet files hold it."""
 
 import json
-import math
 from collections.abc import Iterable, Mapping
-from dataclasses import MISSING, asdict, fields
+from dataclasses import MISSING, asdict, fields, replace
 from functools import lru_cache
-from typing import Any, Literal, get_args, get_origin
+from typing import Any
 
 from gpucast.dataset.measurement import MEASUREMENT_VERSION, Measurement
-from gpucast.errors import GpucastError, check_choice, check_version
+from gpucast.errors import GpucastError, check_version
 from gpucast.generation import Generation
 from gpucast.graph.recipe import Recipe
-from gpucast.hardware.catalogue import find_device, known_device
+from gpucast.hardware.catalogue import device_from_spec, find_device, known_device
 from gpucast.hardware.device import Device
-from gpucast.hardware.spec import device_from_spec
 from gpucast.io.settings import check_keys
-from gpucast.schema import required
+from gpucast.schema import Keyword, Rule, rules_of
 from gpucast.workload import Timing, Workload
 
 _PARTS: dict[str, Any] = {"recipe": Recipe, "workload": Workload, "timing": Timing, "generation": Generation}
 _PART_KEYS = {part: tuple(field.name for field in fields(part)) for part in _PARTS.values()}
 _OWN_FIELDS = [field for field in fields(Measurement) if field.name not in (*_PARTS, "device", "environment", "place")]
+_NEVER_ZERO = ("latency_ms", "first_token_ms", "token_ms", "locked_mhz")
 
-# The type of every key but the gpu_* figures of a device outside the catalogue, and the env_* versions.
-_KEY_TYPES: dict[str, Any] = {
-    "version": int,
-    **{field.name: field.type for part in _PARTS.values() for field in fields(part)},
-    "gpu": str,
-    **{field.name: field.type for field in _OWN_FIELDS},
+# The rule of every key but the gpu_* figures of a device outside the catalogue, and the env_* versions.
+RULES: dict[str, Rule] = {
+    rule.name: rule if isinstance(rule, Keyword) or rule.name in _NEVER_ZERO else replace(rule, least=0)
+    for rule in (
+        Rule.of("version", int),
+        *(rule for part in _PARTS.values() for rule in rules_of(part).values()),
+        Rule.of("gpu", str),
+        *(rules_of(Measurement)[field.name] for field in _OWN_FIELDS),
+    )
 }
+# What rows of every version mean where they leave these out. A user's question has other defaults, which may change.
+_ABSENT = {"attention": "fused", "gpus_per_node": 8}
+_ABSENT_NETWORK = "infiniband-100g"
 # Only a row of generated tokens has these keys, and it must have the first three.
 GENERATION_KEYS = (*_PART_KEYS[Generation], "first_token_ms", "token_ms")
 _REQUEST_KEYS = ("prompt_tokens", "output_tokens", "engine")
@@ -54,22 +59,26 @@ def to_row(measurement: Measurement) -> dict[str, Any]:
 
 
 def from_row(row: Mapping[str, Any], device: Device | None = None) -> Measurement:
-    """The measurement that a row holds. A key that is absent or null takes its default; `device` replaces the row's."""
-    given = {key: _plain(key, value) for key, value in row.items() if value is not None}
+    """Return the measurement in a row. A key that is absent or null takes its default. `device` replaces the row's."""
     # Each version has only added keys, whose defaults say what the earlier rows meant.
-    check_version(given.pop("version", None), MEASUREMENT_VERSION, "The row")
-    extra = [key for key in given if key not in _KEY_TYPES and key not in CRAWLER_NOTES]
-    check_keys([key for key in extra if not key.startswith(("gpu_", "env_"))], _KEY_TYPES, "The row")
+    check_version(row.get("version"), MEASUREMENT_VERSION, "The row")
+    extra = {key: value for key, value in row.items() if key not in RULES and value is not None}
+    unknown = [key for key in extra if not key.startswith(("gpu_", "env_")) and key not in CRAWLER_NOTES]
+    check_keys(unknown, RULES, "The row")
+    given = _ABSENT | {
+        key: RULES[key].parse(value) if type(value) in (list, dict) else _parsed(key, value)
+        for key, value in row.items()
+        if key in RULES and value is not None
+    }
     for key in ("model",) if device else ("model", "gpu"):
         if key not in given:
             raise GpucastError(f"The row has no {key}.")
-    for key, value in given.items():
-        if key in _KEY_TYPES:
-            _check_value(key, value)
+    if given.get("gpus", 1) > given["gpus_per_node"]:
+        given.setdefault("network", _ABSENT_NETWORK)
     generates = _generates(given)
     if generates:
         given.setdefault("precision", "bf16")
-    figures = {key.removeprefix("gpu_"): given[key] for key in extra if key.startswith("gpu_")}
+    figures = {key.removeprefix("gpu_"): extra[key] for key in extra if key.startswith("gpu_")}
     own = {
         field.name: given.get(field.name, "" if field.default is MISSING else field.default) for field in _OWN_FIELDS
     }
@@ -81,7 +90,7 @@ def from_row(row: Mapping[str, Any], device: Device | None = None) -> Measuremen
     return Measurement(
         device=device or _device(given["gpu"], figures),
         environment=tuple(
-            sorted((key.removeprefix("env_"), str(given[key])) for key in extra if key.startswith("env_"))
+            sorted((key.removeprefix("env_"), str(extra[key])) for key in extra if key.startswith("env_"))
         ),
         **parts,
         **own,
@@ -107,13 +116,14 @@ def _generates(given: Mapping[str, Any]) -> bool:
     return found is not None
 
 
-def _plain(key: str, value: Any) -> Any:
-    if type(value) is list:
-        return tuple(value)
-    if key == "host" and type(value) in (int, float):
-        return str(value)
-    # pandas writes a column of whole numbers as floats once one is missing.
-    return int(value) if type(value) is float and PLAIN_TYPES.get(key) is int and value.is_integer() else value
+@lru_cache(maxsize=2**12, typed=True)  # most values repeat from row to row
+def _parsed(key: str, value: Any) -> Any:
+    rule = RULES[key]
+    if rule.kind is str and key != "host":
+        rule.check(value)  # as a number, a version of 2.10 would have become 2.1
+    if key == "config" and not _is_json_object(value):
+        raise GpucastError(f"config must be a JSON object, not {value!r}.")
+    return rule.parse(value)
 
 
 def _device(name: str, figures: dict[str, Any]) -> Device:
@@ -126,32 +136,6 @@ def _build(part: Any, values: tuple[tuple[str, Any], ...]) -> Any:
     return part(**dict(values))
 
 
-def _plain_type(key: str) -> type:
-    """What a key holds, be it optional or one of a few choices: str, int, float, bool or tuple."""
-    kind = required(_KEY_TYPES[key])
-    return str if get_origin(kind) is Literal else get_origin(kind) or kind
-
-
-PLAIN_TYPES = {key: _plain_type(key) for key in _KEY_TYPES}
-_CHOICES = {key: get_args(required(kind)) for key, kind in _KEY_TYPES.items() if get_origin(required(kind)) is Literal}
-_NEVER_ZERO = ("latency_ms", "first_token_ms", "token_ms", "locked_mhz")
-_TYPE_NAMES = {str: "text", int: "a whole number", float: "a number", bool: "true or false", tuple: "a list of text"}
-
-
-def _check_value(key: str, value: Any) -> None:
-    kind = PLAIN_TYPES[key]
-    right_type = type(value) is kind or (kind is float and type(value) is int)
-    if not right_type or (kind is tuple and not all(isinstance(item, str) for item in value)):
-        raise GpucastError(f"{key} must be {_TYPE_NAMES[kind]}, not {value!r}.")
-    if key in _CHOICES:
-        check_choice(key, value, _CHOICES[key])
-    elif key == "config" and not _is_json_object(value):
-        raise GpucastError(f"config must be a JSON object, not {value!r}.")
-    elif kind in (int, float) and not (0 < value < math.inf or (value == 0 and key not in _NEVER_ZERO)):
-        raise GpucastError(f"{key} must be a positive number, not {value!r}.")
-
-
-@lru_cache(maxsize=2**10)
 def _is_json_object(text: str) -> bool:
     try:
         return isinstance(json.loads(text), dict)

@@ -46,10 +46,10 @@ class Source:
 
     @property
     def title(self) -> str:
-        """Unlike the name, this differs for every source."""
+        """The title differs for every source, where several may share a name."""
         return self.name if self.holds == "steps" else f"{self.name} {self.holds}"
 
 
 def operator_recipe(operator: str, **config: Any) -> Recipe:
-    """One of the operators in `gpucast.graph.ops.one_node`, with its arguments."""
+    """Return the recipe of an operator of `gpucast.graph.ops.one_node` with these arguments."""
     return Recipe(model=f"op:{operator}", config=json.dumps(config, sort_keys=True))

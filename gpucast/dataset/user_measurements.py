@@ -1,29 +1,30 @@
 """A user's own measurements: a crawl, a hand-made table, or the output of timm's benchmark."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from gpucast.dataset.headings import TIME_COLUMNS, measurement_column
 from gpucast.dataset.measurement import Measurement
 from gpucast.dataset.rows import from_row
+from gpucast.dataset.table_rows import RATE_COLUMNS, check_time, is_stray, record_row
 from gpucast.dataset.timm_results import PRECISIONS, TimmRun, parse_file_name, timm_measurements
-from gpucast.dataset.typed_rows import RATE_COLUMNS, check_time, is_stray, record_row
-from gpucast.dataset.typed_times import TIME_COLUMNS
-from gpucast.dataset.typed_words import measurement_column
 from gpucast.errors import GpucastError, check_choice
 from gpucast.hardware.catalogue import find_device
 from gpucast.hardware.device import Device
 from gpucast.io.settings import SETTINGS_SUFFIXES
-from gpucast.io.tables import Row, column_name, read_table
-from gpucast.io.text import read_text
+from gpucast.io.tables import Row, read_table
+from gpucast.io.text import column_name, read_text
 from gpucast.io.workbook import is_workbook
 from gpucast.workload import PrecisionName
 
 SOURCE_NAME = "user"
 
+_NOT_BLANK = re.compile(r"\S")
 _TIMM_TIMES = ("infer_step_time", "train_step_time")
 _TIMM_PRECISIONS: dict[str, PrecisionName] = {**PRECISIONS, "amp_fp16": "amp-fp16", "tf32": "tf32"}
 
@@ -32,8 +33,8 @@ def read_measurements(path: Path, gpu: str | None = None) -> list[Measurement]:
     """The file's rows, failed ones too. `gpu` names their device, in place of the one that the file names."""
     text = "" if is_workbook(path) else read_text(path)
     device = None if gpu is None else find_device(gpu)
-    if path.suffix.lower() == ".jsonl" or text.lstrip().startswith(("{", "[\n", "[{")):
-        measurements = list(_read_json_lines(path, text, device))
+    if path.suffix.lower() in (".json", ".jsonl") or re.match(r"\s*(\[\s*)?\{", text):
+        measurements = list(_read_json(path, text, device))
     else:
         measurements = list(_read_table(path, device))
     if not measurements:
@@ -49,21 +50,30 @@ def _at(where: str) -> Iterator[None]:
         raise GpucastError(f"{where}: {str(error).removeprefix(f'{where}: ')}") from error
 
 
-def _read_json_lines(path: Path, text: str, device: Device | None) -> Iterator[Measurement]:
-    lines = text.split("\n")
+def _json_values(path: Path, text: str) -> Iterator[tuple[str, Any]]:
+    """Yield each JSON value of the text with its place. Values may span lines, and a list stands for its items."""
+    decoder, end, line = json.JSONDecoder(), 0, 1
+    while found := _NOT_BLANK.search(text, end):
+        line += text.count("\n", end, found.start())
+        try:
+            value, end = decoder.raw_decode(text, found.start())
+        except (ValueError, RecursionError) as error:
+            if end and "\n" not in text[found.start() :]:
+                return  # a crawl was killed in its last line, or is still writing it
+            raise GpucastError(f"{path}, line {line}: what starts here is not valid JSON. {error}.") from error
+        if isinstance(value, list):
+            yield from ((f"{path}, line {line}, item {number}", item) for number, item in enumerate(value, 1))
+        else:
+            yield f"{path}, line {line}", value
+        line += text.count("\n", found.start(), end)
+
+
+def _read_json(path: Path, text: str, device: Device | None) -> Iterator[Measurement]:
     named = set()
-    for number, line in enumerate(lines, 1):
-        if not line.strip():
-            continue
-        with _at(place := f"{path}, line {number}"):
-            try:
-                row = json.loads(line)
-            except (ValueError, RecursionError) as error:
-                if number == len(lines):
-                    return  # a crawl was killed, or is still writing
-                raise GpucastError("The line is not valid JSON. Each line must hold one whole object.") from error
+    for place, row in _json_values(path, text):
+        with _at(place):
             if not isinstance(row, dict):
-                raise GpucastError("The line must hold a JSON object.")
+                raise GpucastError("A measurement must be a JSON object.")
             named.add(str(row.get("gpu") or ""))
             _check_one_device(named, device)
             yield _measurement(row, device, place)

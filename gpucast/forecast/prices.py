@@ -14,7 +14,8 @@ from gpucast.hardware.catalogue import find_device
 from gpucast.hardware.device import Device
 from gpucast.hardware.nodes import known_instance
 from gpucast.io.settings import SETTINGS_SUFFIXES, check_keys, read_settings
-from gpucast.io.tables import column_name, read_table
+from gpucast.io.tables import read_table
+from gpucast.io.text import column_name
 from gpucast.workload import MAX_GPUS
 
 PRICES_VERSION = 1

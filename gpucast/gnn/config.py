@@ -7,9 +7,9 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from gpucast.errors import GpucastError, check_count
+from gpucast.errors import GpucastError
 from gpucast.io.settings import check_keys, read_settings
-from gpucast.io.validation import bounded, validated
+from gpucast.schema import bounded, rules_of, validated
 
 MAX_GRID_RUNS = 1000
 _MOST = 2**32 - 1
@@ -49,10 +49,9 @@ class Config:
     wandb: Literal["offline", "online", "disabled"] = "offline"
 
     def __post_init__(self) -> None:
-        # A prediction has no time to put a checkpoint's settings through pydantic, yet their counts size its arrays.
-        for item in fields(self):
-            if item.type is int:
-                check_count(item.name, getattr(self, item.name), item.metadata["most"], item.metadata["least"])
+        for name, rule in rules_of(Config).items():  # a checkpoint's counts size its arrays
+            if rule.kind is int:
+                rule.check(getattr(self, name))
         if self.width % 2:
             raise GpucastError(f"width must be even, for the two directions of the dataflow, not {self.width}.")
 
@@ -76,7 +75,7 @@ def read_config(path: Path | None, overrides: Sequence[str] = ()) -> dict[str, C
         if not equals:
             raise GpucastError(f"Cannot read the override {override!r}. Write it as key=value.")
         given[key.replace("-", "_")] = value.strip()
-    given = _typed(given, "the overrides")
+    given = _parsed(given, "the overrides")
     grid = {name: values for name, values in grid.items() if name not in given}
     if (count := math.prod(len(values) for values in grid.values())) > MAX_GRID_RUNS:
         raise GpucastError(f"The grid has {count:,} runs; the limit is {MAX_GRID_RUNS:,}.")
@@ -85,11 +84,11 @@ def read_config(path: Path | None, overrides: Sequence[str] = ()) -> dict[str, C
         point = dict(zip(grid, values, strict=True))
         name = ",".join(f"{key}={value}" for key, value in point.items())
         from_file = {key: value for key, value in (settings | point).items() if key not in given}
-        runs[name] = Config(**_typed(from_file, path) | given)
+        runs[name] = Config(**_parsed(from_file, path) | given)
     return runs
 
 
-def _typed(settings: dict[str, Any], where: object) -> dict[str, Any]:
+def _parsed(settings: dict[str, Any], where: object) -> dict[str, Any]:
     if isinstance(settings.get("data"), str):
         settings = settings | {"data": settings["data"].split(",")}
     return validated(Config, settings, where)

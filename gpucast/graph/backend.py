@@ -16,7 +16,7 @@ _CUDNN_PREFERRED_FROM = (2, 9)
 
 
 class Alignment(NamedTuple):
-    """By dtype, what the width of an attention head must be a multiple of. 0 where the kernel refuses the dtype."""
+    """An attention head's width must be a multiple of these, by dtype. A 0 means that the kernel refuses the dtype."""
 
     float32: int
     float16: int
@@ -77,5 +77,5 @@ class Choices:
 
     @property
     def only_backends(self) -> tuple[str, ...] | None:
-        """As `Graph.only_backends`."""
+        """These are the back ends that would have chosen alike, or None if all would."""
         return None if len(self._alike) == len(BACKENDS) else tuple(each.name for each in self._alike)

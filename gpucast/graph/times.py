@@ -65,7 +65,7 @@ class StepTime:
         return np.bincount(self.merged_limit, self.merged_ms * np.bincount(self.merged), len(LIMITS))
 
     def part(self, share: float) -> "StepTime":
-        """A smaller batch where the network cannot be asked: the device's work shrinks, and the host's does not."""
+        """Scale to a smaller batch without asking the network. The device's work shrinks, and the host's does not."""
         busy_ms, host_share = overlap(self.device_ms * share, self.host_ms, self.overlap_power)
         latency_ms = busy_ms + self.serial_ms * share
         merged_ms = self.merged_ms * (latency_ms / self.latency_ms)

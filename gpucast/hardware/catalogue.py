@@ -1,10 +1,8 @@
 """The devices that gpucast knows by name."""
 
-import csv
 import difflib
 import re
-from collections.abc import Callable
-from dataclasses import fields
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,18 +10,15 @@ from typing import Any
 from gpucast.errors import GpucastError, suggest
 from gpucast.hardware.device import Device
 from gpucast.hardware.nodes import known_instance, list_instances
-from gpucast.io.settings import SETTINGS_SUFFIXES
+from gpucast.hardware.spec import described_device, read_figures
+from gpucast.io.files import plain_rows
+from gpucast.io.settings import names_a_file
+from gpucast.io.text import FLAGS
+from gpucast.schema import rules_of
 
 _BRAND_WORDS = frozenset(("nvidia", "geforce", "tesla", "amd", "instinct", "intel"))
 _SIZE = re.compile(r"(\d+)(?:g|gb|gib)")
 _FORM = re.compile(r"(sxm|pcie|oam|hgx|hbm)(?:\de?)?")
-_PARSERS: dict[Any, Callable[[str], Any]] = {
-    str: str,
-    int: int,
-    float: float,
-    bool: lambda cell: cell == "yes",
-    tuple[str, ...]: lambda cell: tuple(cell.split("|")),
-}
 
 
 @cache
@@ -34,21 +29,29 @@ def list_devices() -> tuple[Device, ...]:
 
 
 def _rows(name: str) -> list[dict[str, Any]]:
-    parsers = {item.name: _PARSERS[item.type] for item in fields(Device)}
-    with Path(__file__).with_name(name).open(encoding="utf-8", newline="") as file:
-        return [{key: parsers[key](cell) for key, cell in row.items()} for row in csv.DictReader(file)]
+    parsers: dict[type, Any] = {bool: FLAGS.get, tuple: lambda cell: tuple(cell.split("|"))}
+    kinds = {key: parsers.get(rule.kind, rule.kind) for key, rule in rules_of(Device).items()}
+    rows = plain_rows(Path(__file__).with_name(name))
+    return [{key: kinds[key](cell) for key, cell in row.items()} for row in rows]
+
+
+def read_spec(path: Path) -> Device:
+    """Return the device that a TOML, JSON or YAML file describes."""
+    return device_from_spec(read_figures(path), str(path))
+
+
+def device_from_spec(spec: Mapping[str, Any], where: str) -> Device:
+    """Return the device with the figures in `spec`. `where` starts each message."""
+    return described_device(spec, where, known_device(str(spec["name"]).strip()))
 
 
 def find_device(name: str | Path) -> Device:
     """The device with this name or alias, however it is spelt, or the one of an instance type or a spec file."""
-    if not isinstance(name, str | Path):
-        raise GpucastError(f"gpu must be a name or the path of a spec file, not {name!r}.")
-    if isinstance(name, Path) or name.lower().endswith(SETTINGS_SUFFIXES):
-        from gpucast.hardware.spec import read_spec  # which looks names up here
-
+    if names_a_file("gpu", name):
         return read_spec(Path(name))
+    name = str(name)
     instance = known_instance(name)
-    device = known_device(instance.gpu) if instance else known_device(name) or _described_device(name)
+    device = known_device(instance.gpu) if instance else known_device(name) or _with_size_or_form(name)
     if device is None:
         raise GpucastError(
             f"Unknown GPU {name!r}.{_nearest(name)} `gpucast hardware` lists them all; a spec file describes any other."
@@ -59,11 +62,11 @@ def find_device(name: str | Path) -> Device:
 @cache
 def known_device(name: str) -> Device | None:
     """The catalogue's device of that name, if it has one. Whole names are compared: an A10 is no A100."""
-    return next((_by_spelling()[key] for key in _spellings(name) if key in _by_spelling()), None)
+    return next((_by_key()[key] for key in _keys(name) if key in _by_key()), None)
 
 
-def _described_device(name: str) -> Device | None:
-    """`L4 24GB` and `H200 SXM5` add a memory size or a form to a name. Those must be true of the device."""
+def _with_size_or_form(name: str) -> Device | None:
+    """Find a name such as `L4 24GB` or `H200 SXM5`, whose memory size or form must be true of the device."""
     chip, details = _chip_and_details(name)
     usual = known_device(chip)
     same_chip = [device for device in list_devices() if _has_chip(device, chip)]
@@ -79,8 +82,8 @@ def _chip_and_details(name: str) -> tuple[str, list[str]]:
 
 
 def _has_chip(device: Device, chip: str) -> bool:
-    known = {key for name in (device.name, *device.aliases) for key in _spellings(_chip_and_details(name)[0])}
-    return bool(chip) and not known.isdisjoint(_spellings(chip))
+    known = {key for name in (device.name, *device.aliases) for key in _keys(_chip_and_details(name)[0])}
+    return bool(chip) and not known.isdisjoint(_keys(chip))
 
 
 def _form(device: Device) -> str:
@@ -98,22 +101,20 @@ def _words(name: str) -> list[str]:
     return [word for word in words if word not in _BRAND_WORDS]
 
 
-def _spellings(name: str) -> tuple[str, str]:
-    """The name without brands and punctuation: as written, and with its words in any order."""
+def _keys(name: str) -> tuple[str, str]:
+    """Return the name without brands and punctuation, both as written and with its words sorted."""
     words = _words(name)
     return "".join(words), " ".join(sorted(words))
 
 
 @cache
-def _by_spelling() -> dict[str, Device]:
-    return {
-        key: device for device in list_devices() for name in (device.name, *device.aliases) for key in _spellings(name)
-    }
+def _by_key() -> dict[str, Device]:
+    return {key: device for device in list_devices() for name in (device.name, *device.aliases) for key in _keys(name)}
 
 
 def _nearest(name: str) -> str:
     if re.search(r"large|gpu-\d|standard", name.lower()):
         return suggest(name, list_instances())
-    keys = difflib.get_close_matches(_spellings(name)[0], _by_spelling(), n=12, cutoff=0.5)
-    names = list(dict.fromkeys(_by_spelling()[key].name for key in keys))
+    keys = difflib.get_close_matches(_keys(name)[0], _by_key(), n=12, cutoff=0.5)
+    names = list(dict.fromkeys(_by_key()[key].name for key in keys))
     return f" Did you mean {', '.join(names[:3])}?" if names else ""

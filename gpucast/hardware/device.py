@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from gpucast.io.validation import bounded
+from gpucast.schema import bounded
 
 
 def _rate(most_tflops: float, **default: float) -> float:

@@ -1,17 +1,16 @@
 """What joins GPUs: the link inside a node and the network between nodes, by name or from a spec file."""
 
-import csv
 import re
 from dataclasses import dataclass, fields, replace
-from functools import cache, lru_cache
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
 from gpucast.errors import GpucastError, check_version, suggest
 from gpucast.hardware.designs import lineage
 from gpucast.hardware.device import Device
-from gpucast.io.settings import SETTINGS_SUFFIXES, check_keys, read_settings
-from gpucast.io.validation import bounded, validated
+from gpucast.io.settings import check_keys, names_a_file, read_settings
+from gpucast.schema import bounded, validated
 from gpucast.workload import MAX_GPUS
 
 Kind = Literal["nvlink", "pcie", "ethernet", "infiniband"]
@@ -59,6 +58,18 @@ class Link:
         return self
 
 
+# By generation, in gigabytes per second each way.
+_SPEEDS: dict[Kind, dict[int, float]] = {
+    "nvlink": {1: 80.0, 2: 150.0, 3: 300.0, 4: 450.0, 5: 900.0},
+    "pcie": {3: 15.75, 4: 31.5, 5: 63.0, 6: 121.0},
+}
+_GENERATIONS = {
+    f"{kind}{number}": Link(name=f"{kind}{number}", kind=kind, gigabytes_per_s=speed)
+    for kind, speeds in _SPEEDS.items()
+    for number, speed in speeds.items()
+}
+
+
 @dataclass(frozen=True, kw_only=True)
 class _LinkSpec:
     """The keys of a spec file. A network has no islands."""
@@ -73,38 +84,38 @@ class _LinkSpec:
 
 
 def link_names() -> tuple[str, ...]:
-    return (*_LAYOUTS, *_generations())
+    return (*_LAYOUTS, *_GENERATIONS)
 
 
 def find_link(name_or_spec: str | Path | None, device: Device) -> Link:
     """The link between the GPUs of one node. None gives the device's usual one."""
     if name_or_spec is None:
         return _named_link("nvlink" if device.nvlink_gbps and not device.nvlink_bridge else "pcie", device)
-    if _is_spec("link", name_or_spec):
+    if names_a_file("link", name_or_spec):
         link = _read_spec(Path(name_or_spec), ("nvlink", "pcie"), device)
         if link.kind == "nvlink":
             _check_nvlink(device)
         return link
-    return _named_link(_spelling(name_or_spec), device)
+    return _named_link(_usual_name(name_or_spec), device)
 
 
 def find_network(name_or_spec: str | Path | None) -> Link:
     """The network between nodes. A name gives the speed of all of a node's adapters together, in gigabits.
 
-    None is that of a measurement which names none. A user's question gets its node's network before it comes here.
+    None is for a step that crosses no network. Questions and measurements get theirs before they come here.
     """
-    if name_or_spec is not None and _is_spec("network", name_or_spec):
+    if name_or_spec is not None and names_a_file("network", name_or_spec):
         return _read_spec(Path(name_or_spec), ("ethernet", "infiniband"), None)
     return _named_network(DEFAULT_NETWORK if name_or_spec is None else str(name_or_spec))
 
 
 @lru_cache(maxsize=1024)
-def _named_network(typed: str) -> Link:
-    name = _spelling(typed)
+def _named_network(given: str) -> Link:
+    name = _usual_name(given)
     match = _NETWORK_NAME.fullmatch(name)
     if not match or float(match[2]) == 0:
         raise GpucastError(
-            f"Unknown network {typed!r}. Give a kind and its gigabits per second, such as ethernet-10g, "
+            f"Unknown network {given!r}. Give a kind and its gigabits per second, such as ethernet-10g, "
             "roce-100g, efa-400g or infiniband-3200g, or a spec file."
         )
     kind: Kind = "ethernet" if match[1] == "ethernet" else "infiniband"
@@ -121,26 +132,11 @@ def shown_name(link: Link, device: Device) -> str:
     return link.name.replace("nvlink", _INFINITY_FABRIC) if is_fabric else link.name
 
 
-@cache
-def _generations() -> dict[str, Link]:
-    rows: Any = csv.DictReader(Path(__file__).with_name("links.csv").read_text("utf-8").splitlines())
-    return {
-        row["name"]: Link(name=row["name"], kind=row["kind"], gigabytes_per_s=float(row["gigabytes_per_s"]))
-        for row in rows
-    }
-
-
-def _spelling(name: str | Path) -> str:
+def _usual_name(name: str | Path) -> str:
     words = re.sub(r"[\s_]+", "-", str(name).strip().lower())
     words = re.sub(rf"^({'|'.join(_OTHER_NAMES)})\b", lambda match: _OTHER_NAMES[match[0]], words)
     words = re.sub(r"(?<=\d)-?g(bps|b/s|bit)\b", "g", words)
     return re.sub(r"^(nvlink|pcie)-?(?:gen)?-?(\d)(?:\.0)?", r"\1\2", words)
-
-
-def _is_spec(what: str, value: object) -> bool:
-    if not isinstance(value, str | Path):
-        raise GpucastError(f"{what} must be a name or the path of a spec file, not {value!r}.")
-    return isinstance(value, Path) or value.lower().endswith(SETTINGS_SUFFIXES)
 
 
 @lru_cache(maxsize=1024)
@@ -157,12 +153,12 @@ def _named_link(name: str, device: Device) -> Link:
         return _nvlink(base, device)
     if base in ("pcie-switch", "pcie-mixed"):
         return _composable(base, device)
-    link = _pcie(device) if base == "pcie" else _capped(_generations()[base], _pcie(device), device)
+    link = _pcie(device) if base == "pcie" else _capped(_GENERATIONS[base], _pcie(device), device)
     return link if base == name else replace(link, name=link.name + _NO_PEER_TO_PEER, peer_to_peer=False)
 
 
 def _pcie(device: Device) -> Link:
-    link = _generations()[f"pcie{min(max(device.pcie_gen, 3), 6)}"]
+    link = _GENERATIONS[f"pcie{min(max(device.pcie_gen, 3), 6)}"]
     # NVIDIA's driver refuses direct PCIe transfers between consumer cards.
     return replace(link, peer_to_peer=not device.is_consumer)
 
@@ -176,7 +172,7 @@ def _nvlink(name: str, device: Device) -> Link:
         two_dies = lineage(device)[0] == "gfx90a"
         pair = _MI250_BOARD_GIGABYTES_PER_S if two_dies else device.nvlink_gbps / (_MESH_GPUS - 1)
         own = replace(own, pair_gigabytes_per_s=pair)
-    return _capped(_generations()[name], own, device) if name in _generations() else own
+    return _capped(_GENERATIONS[name], own, device) if name in _GENERATIONS else own
 
 
 def _check_nvlink(device: Device) -> None:
@@ -206,14 +202,14 @@ def _composable(name: str, device: Device) -> Link:
 
 
 def _read_spec(path: Path, kinds: tuple[Kind, ...], device: Device | None) -> Link:
-    """`device` is None for a network."""
+    """Return the link in a spec file, or the network if `device` is None."""
     settings = read_settings(path)
     check_version(settings.pop("version", None), LINK_SPEC_VERSION, path)
     if device is None:
         check_keys(settings, [item.name for item in fields(_LinkSpec)][:-1], path)
     usual: dict[str, Any] = {"peer_to_peer": device is None or _pcie(device).peer_to_peer}
     spec = _LinkSpec(**usual | validated(_LinkSpec, settings, path))
-    kind = next((kind for kind in kinds if kind == _spelling(spec.kind)), None)
+    kind = next((kind for kind in kinds if kind == _usual_name(spec.kind)), None)
     if kind is None:
         raise GpucastError(f"{path} needs a kind: {' or '.join(kinds)}{f', not {spec.kind!r}' * bool(spec.kind)}.")
     if (spec.gigabytes_per_s is None) == (spec.gigabits_per_s is None):

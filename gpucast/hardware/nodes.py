@@ -1,12 +1,12 @@
 """The machines that GPUs are rented in: the clouds' instance types, and each GPU's usual node."""
 
-import csv
 import re
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 from gpucast.hardware.device import Device
+from gpucast.io.files import plain_rows
 
 # For a card in a server, and for a GPU in a spec file whose links join the whole node, by its generation of PCIe.
 _SERVER_NETWORK = "infiniband-100g"
@@ -64,7 +64,7 @@ class Instance(NamedTuple):
 @cache
 def list_instances() -> dict[str, Instance]:
     instances = {}
-    for row in _rows("instances.csv"):
+    for row in plain_rows(Path(__file__).with_name("instances.csv")):
         racks = _listed_nodes()[row["gpu"]].rack_gpus if row["gpu"] in _listed_nodes() else ()
         node = NodeType(int(row["gpus"]), row["network"], row["link"] or None, row["name"], bool(racks), racks)
         instances[row["name"]] = Instance(row["gpu"], node, row["source"])
@@ -73,7 +73,7 @@ def list_instances() -> dict[str, Instance]:
 
 def known_instance(name: object) -> Instance | None:
     """The instance type of that name, whatever its case and punctuation, and with or without `Standard_` or `ml.`."""
-    return _by_spelling().get(_spelling(name)) if isinstance(name, str) else None
+    return _by_key().get(_key(name)) if isinstance(name, str) else None
 
 
 def usual_node(device: Device) -> NodeType:
@@ -89,7 +89,7 @@ def usual_node(device: Device) -> NodeType:
 @cache
 def _listed_nodes() -> dict[str, NodeType]:
     nodes = {}
-    for row in _rows("nodes.csv"):
+    for row in plain_rows(Path(__file__).with_name("nodes.csv")):
         gpus, rack = int(row["gpus"]), int(row["rack_gpus"] or 0)
         racks = tuple(range(rack, rack // 2, -gpus))
         node = NodeType(gpus, row["network"], adapter_per_gpu=row["adapter_per_gpu"] == "yes", rack_gpus=racks)
@@ -97,14 +97,10 @@ def _listed_nodes() -> dict[str, NodeType]:
     return nodes
 
 
-def _rows(name: str) -> list[dict[str, str]]:
-    return list(csv.DictReader(Path(__file__).with_name(name).read_text("utf-8").splitlines()))
-
-
-def _spelling(name: str) -> str:
+def _key(name: str) -> str:
     return "".join(re.findall(r"[a-z0-9]+", re.sub(r"^\s*(standard|ml)[\W_]", "", name.lower())))
 
 
 @cache
-def _by_spelling() -> dict[str, Instance]:
-    return {_spelling(name): instance for name, instance in list_instances().items()}
+def _by_key() -> dict[str, Instance]:
+    return {_key(name): instance for name, instance in list_instances().items()}

@@ -9,12 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from gpucast.errors import GpucastError, check_version
-from gpucast.hardware.catalogue import known_device
 from gpucast.hardware.designs import DESIGNS, low_bit_rates, nearest_design
 from gpucast.hardware.device import Device
-from gpucast.io.settings import read_settings
-from gpucast.io.tables import column_name
-from gpucast.io.validation import validated
+from gpucast.io.settings import read_settings, with_plain_keys
+from gpucast.schema import validated
 
 SPEC_VERSION = 1
 
@@ -42,18 +40,21 @@ _CAPABILITIES = {  # the first of each architecture
 _COMMONER_CAPABILITIES = {"Pascal": "6.1", "Ampere": "8.6"}
 
 
-def read_spec(path: Path) -> Device:
-    """The device that a TOML, JSON or YAML file describes."""
-    settings = read_settings(path)
-    spec = {column_name(str(key)): value for key, value in settings.items()}
-    if len(spec) < len(settings):
-        raise GpucastError(f"{path}: a key is given twice, in two spellings.")
-    check_version(spec.pop("version", None), SPEC_VERSION, path)
-    return device_from_spec(spec | {"name": path.stem if spec.get("name") is None else spec["name"]}, str(path))
+def read_figures(path: Path) -> dict[str, Any]:
+    """Return the keys of a TOML, JSON or YAML spec file. Its name is by default the file's."""
+    figures = with_plain_keys(read_settings(path), path)
+    check_version(figures.pop("version", None), SPEC_VERSION, path)
+    return {"name": path.stem} | figures
 
 
-def device_from_spec(spec: Mapping[str, Any], where: str) -> Device:
-    """Check the figures in `spec` and derive the others. `where` starts each message."""
+def described_device(spec: Mapping[str, Any], where: str, listed: Device | None) -> Device:
+    """Check the figures in `spec` and derive the others.
+
+    Args:
+        spec: The keys of a spec file.
+        where: The file or row, to start a message with.
+        listed: The catalogue's device of that name, if there is one.
+    """
     given = validated(Device, spec, where)
     if not given["name"]:
         raise GpucastError(f"{where}: name is empty.")
@@ -73,7 +74,6 @@ def device_from_spec(spec: Mapping[str, Any], where: str) -> Device:
     figures: dict[str, Any] = {"nvlink_gbps": 0.0, "pcie_gen": 4, **defaults, **given, "vendor": vendor}
     figures = {**low_bit_rates(vendor, figures["compute_capability"], figures["fp16_tflops"]), **figures}
     device = Device(**figures)
-    listed = known_device(device.name)
     return _under_listed_name(device, listed, given) if listed and listed.name == device.name else device
 
 
@@ -133,7 +133,7 @@ def _gpu_defaults(given: Mapping[str, Any], vendor: str) -> dict[str, Any]:
 
 
 def spec_text(device: Device) -> str:
-    """The device as a TOML spec file, which `read_spec` reads back unchanged."""
+    """The device as a TOML spec file, which reads back unchanged."""
     # JSON spells these values as TOML does, but leaves some control characters bare.
     lines = [f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in asdict(device).items()]
     escaped = ("".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in line) for line in lines)

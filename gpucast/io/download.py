@@ -18,7 +18,7 @@ _TIMEOUT_S = 30
 
 
 class _Retry(Retry):
-    """Waits as long as a server's Retry-After asks, unless that is longer than anyone would watch."""
+    """These retries wait as long as a server's Retry-After asks, up to a minute."""
 
     RETRY_AFTER_STATUS_CODES = frozenset((403, 429, 503))  # GitHub limits the rate with either of the first two
 
@@ -34,7 +34,7 @@ class _Retry(Retry):
 
 
 def download(url: str, sha256: str, most_bytes: int) -> bytes:
-    """The content at `url`, which must have this checksum. No more than `most_bytes` are read."""
+    """Return the content at `url`, which must have this checksum. No more than `most_bytes` are read."""
     statuses = (408, 429, 500, 502, 503, 504)
     retry = _Retry(TRIES - 1, backoff_factor=BACKOFF_S, status_forcelist=statuses, raise_on_status=False)
     with requests.Session() as session:
@@ -63,7 +63,7 @@ def _refusal(response: urllib3.BaseHTTPResponse) -> str:
 
 
 def _cause(error: BaseException) -> str:
-    """The first of a chain of errors, such as "Connection refused". The later ones wrap it in the names of classes."""
+    """Return the first of a chain of errors. The later ones only wrap it in the names of classes."""
     while error.__context__:
         error = error.__context__
     return getattr(error, "strerror", None) or str(error)

@@ -1,5 +1,6 @@
 """Where gpucast keeps its cache, and how it writes files."""
 
+import csv
 import os
 import uuid
 from pathlib import Path
@@ -12,6 +13,12 @@ from gpucast.errors import GpucastError
 def cache_dir() -> Path:
     """The folder for everything that can be rebuilt. It may not exist yet."""
     return Path(os.environ.get("GPUCAST_CACHE") or platformdirs.user_cache_dir("gpucast"))
+
+
+def plain_rows(path: Path) -> list[dict[str, str]]:
+    """Return the rows of a packaged or pinned CSV file, which needs none of the care that a user's table gets."""
+    with path.open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:

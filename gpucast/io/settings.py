@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from gpucast.errors import GpucastError, suggest
-from gpucast.io.text import read_text
+from gpucast.io.text import column_name, read_text
 
 MAX_SETTINGS_BYTES = 2**20
 _MAX_REPEATED_VALUES = 100_000  # that the aliases of a YAML file may stand for
@@ -36,6 +36,14 @@ def read_settings(path: Path | str) -> dict[str, Any]:
     if not isinstance(settings, dict):
         raise GpucastError(f"{path} must hold keys with their values.")
     return settings
+
+
+def with_plain_keys(settings: dict[Any, Any], where: object) -> dict[str, Any]:
+    """Return the settings under keys in lower case with underscores, without those whose value is None."""
+    plain = {column_name(str(key)): value for key, value in settings.items()}
+    if len(plain) < len(settings):
+        raise GpucastError(f"{where}: a key is given twice, in two spellings.")
+    return {key: value for key, value in plain.items() if value is not None}
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -90,3 +98,10 @@ def check_keys(mapping: Iterable[Any], allowed: Iterable[str], where: object) ->
         if key not in known:
             hint = suggest(str(key), known) or f" The keys are {', '.join(known)}."
             raise GpucastError(f"{where}: unknown key {key!r}.{hint}")
+
+
+def names_a_file(what: str, value: object) -> bool:
+    """Return whether the keyword `what` was given a spec file, and not a name."""
+    if not isinstance(value, str | Path):
+        raise GpucastError(f"{what} must be a name or the path of a spec file, not {value!r}.")
+    return isinstance(value, Path) or value.lower().endswith(SETTINGS_SUFFIXES)

@@ -12,12 +12,11 @@ from typing import Any
 
 from gpucast.errors import GpucastError
 from gpucast.io.numbers import decimal_marks, readings, split_numbers
-from gpucast.io.text import read_text
+from gpucast.io.text import FLAGS, column_name, read_text
 from gpucast.io.workbook import is_workbook, sheets_as_csv
 
 _MAX_ROWS_ABOVE_HEADER = 50
 _EMPTY_CELLS = frozenset(("", "-", "\N{EN DASH}", "\N{EM DASH}", "na", "n/a", "#n/a", "nan", "null"))
-_FLAGS = dict.fromkeys(("true", "yes", "y", "on", "1"), True) | dict.fromkeys(("false", "no", "n", "off", "0"), False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,9 +48,9 @@ class Row:
 
     def flag(self, column: str) -> bool | None:
         cell = self.text(column)
-        if cell and cell.lower() not in _FLAGS:
+        if cell and cell.lower() not in FLAGS:
             raise GpucastError(f"{self.where}: {column} must be true or false, not {cell!r}.")
-        return _FLAGS.get(cell.lower())
+        return FLAGS.get(cell.lower())
 
     def _check_unsplit(self, column: str, form: str) -> None:
         """Refuse a cell that may be only the start of a number, if the whole number would match `form`."""
@@ -76,10 +75,6 @@ class Row:
                 f"{self.where}: {column} {cell!r} may be {low:g} or {high:g}. Write {cell}0 or {high:g}."
             )
         return found[self._decimal_marks[column]]
-
-
-def column_name(heading: str) -> str:
-    return re.sub(r"[\W_]+", "_", heading.casefold()).strip("_")
 
 
 def read_table(
@@ -125,7 +120,7 @@ def read_table(
 
 
 def _split(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """Each row that is neither blank nor a comment, with the number of its first line."""
+    """Yield each row that is neither blank nor a comment, with the number of its first line."""
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     line = 1
     for row in reader:
@@ -138,7 +133,7 @@ def _split(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
 def _find_header(
     sheets: list[str], wanted: list[tuple[str, ...]], name_of: Callable[[str], str], path: Path | str
 ) -> tuple[str, str, int, list[str]]:
-    """The sheet that has the header, its delimiter, and the header's line and names."""
+    """Return the sheet that has the header, its delimiter, and the header's line and names."""
     candidates = [
         (sheet, delimiter, line, list(map(name_of, cells)))
         for sheet, text in enumerate(sheets)

@@ -1,23 +1,23 @@
-"""The text of a file that someone typed or saved."""
+"""Text that someone typed or saved."""
 
-import itertools
+import re
 from pathlib import Path
 
 from gpucast.errors import GpucastError
 
+FLAGS = dict.fromkeys(("true", "yes", "y", "on", "1"), True) | dict.fromkeys(("false", "no", "n", "off", "0"), False)
 MAX_TEXT_BYTES = 2**28
 # What editors and spreadsheets save. Among all code pages, the one euro sign of a short price list is anything.
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252", "gb18030", "cp932")
 
 
 def read_text(path: Path | str, most_bytes: int = MAX_TEXT_BYTES) -> str:
-    """The file's text, whatever its encoding, with `\\n` for every line end. It may have up to `most_bytes`."""
+    """Return the file's text, whatever its encoding, with its line ends made one kind. It may have `most_bytes`."""
     import chardet
 
     try:
         with Path(path).expanduser().open("rb") as file:
-            # In blocks, since one read would set aside memory for the whole limit.
-            content = b"".join(itertools.islice(iter(lambda: file.read(2**16), b""), most_bytes // 2**16 + 1))
+            content = file.read(most_bytes + 1)
     except OSError as error:
         raise GpucastError(f"Cannot read {path}: {error.strerror}.") from error
     if len(content) > most_bytes:
@@ -26,3 +26,8 @@ def read_text(path: Path | str, most_bytes: int = MAX_TEXT_BYTES) -> str:
     if encoding is None:
         raise GpucastError(f"{path} is not a text file, or holds control characters. Save a spreadsheet as CSV.")
     return content.decode(encoding, "replace").lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def column_name(heading: str) -> str:
+    """Return a heading or a key in lower case with underscores: `Latency (ms)` is `latency_ms`."""
+    return re.sub(r"[\W_]+", "_", heading.casefold()).strip("_")

@@ -58,7 +58,6 @@ _HEAD_CODE = (
     "parallel",
     "graph/transforms",
     "hardware/links.py",
-    "hardware/links.csv",
     "dataset/pairing.py",
 )
 _LANGUAGE_CODE = (

@@ -51,7 +51,7 @@ class Case:
 
     @property
     def uses_fsdp(self) -> bool:
-        """It also keeps master weights, and joins the replicas of a split model, which DDP cannot."""
+        """FSDP runs the case if it is sharded, keeps master weights, or has replicas of a split model."""
         mesh = self.workload.mesh
         joins_shares = self.workload.mode == "train" and mesh.tensor > 1 and mesh.replicas > 1
         return bool({"weight", "gradient"} & {*self.sharded}) or self.has_master_weights or joins_shares
@@ -83,7 +83,7 @@ class CaseResult:
 
 
 def make_case(config: str, options: dict[str, Any]) -> Case:
-    """A case whose recipe has no model yet. `options` has the keywords that the user gave."""
+    """Return a case whose recipe has no model yet. `options` has the keywords that the user gave."""
 
     def given(schema: type) -> dict[str, Any]:
         return {each.name: options[each.name] for each in fields(schema) if each.name in options}

@@ -126,7 +126,7 @@ class Crawl:
 
 
 def _check_links(link: str | None, network: str | None, device: Device) -> None:
-    """They are only recorded, but a misspelt one would make the rows useless."""
+    """Refuse an unknown link or network. They are only recorded, but a wrong name would make the rows useless."""
     if link:
         find_link(link, device)
     if network:

@@ -26,7 +26,7 @@ class Journal:
         self._write(json.dumps(row, allow_nan=False).encode() + b"\n")
 
     def _write(self, content: bytes) -> None:
-        """Past the file's buffer, which would try a failed write again as it closes."""
+        """Write to the descriptor itself, since the file's buffer would try a failed write again as it closes."""
         descriptor = self._file.fileno()
         size_bytes = os.fstat(descriptor).st_size
         try:

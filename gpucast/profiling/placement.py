@@ -71,7 +71,7 @@ def _load(case: Case, device: torch.device) -> tuple[nn.Module, tuple, dict[str,
 
 
 def _details(example: Example, case: Case) -> set[Detail]:
-    """Where a user's module can be run in two ways, a trace tells which of them `predict` prices."""
+    """Return the details of a user's module that `predict` follows, so that the crawl runs the same step."""
     is_own = split_name(case.recipe.model)[0] == "factory"
     if is_own and (example.mixes_dtypes or has_training_step(example.module)):
         with contextlib.suppress(GpucastError):  # a model that cannot be predicted can still be timed

@@ -7,7 +7,7 @@ import os
 import re
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,13 +16,12 @@ from gpucast.errors import GpucastError, check_version
 from gpucast.graph.models.usual_sizes import with_usual_size
 from gpucast.graph.names import split_name
 from gpucast.graph.recipe import Recipe
-from gpucast.io.lists import split_list
-from gpucast.io.settings import SETTINGS_SUFFIXES, check_keys, read_settings
-from gpucast.io.tables import column_name
+from gpucast.io.numbers import split_list
+from gpucast.io.settings import SETTINGS_SUFFIXES, check_keys, read_settings, with_plain_keys
 from gpucast.profiling.case import CASE_KEYWORDS, REQUEST_KEYWORDS, Case, Limits, make_case
 from gpucast.profiling.target import Target, parse_target
 from gpucast.profiling.worker import WorkerFailure, Workers
-from gpucast.schema import Keyword
+from gpucast.schema import Keyword, Rule
 
 PLAN_VERSION = 1
 MAX_CASES = 200_000
@@ -32,7 +31,14 @@ _IMPORT_SECONDS = 30
 # The batch changes most often, since that alone never needs a new worker.
 _KEYWORDS = {keyword.name: keyword for keyword in sorted(CASE_KEYWORDS, key=lambda each: each.affects == "batch")}
 _GROUP_KEYS = ("models", "config", *_KEYWORDS)
-_CRAWL_KEYS = ("version", "group", "device", "threads", "gpu", "source", "timeout", "max_seconds", "total_seconds")
+_RULES = {
+    **{
+        key: Rule.of(key, float, most=MAX_SECONDS, unit="seconds")
+        for key in ("timeout", "max_seconds", "total_seconds")
+    },
+    **{key: Rule.of(key, kind) for key, kind in (("threads", int), ("gpu", str), ("source", str))},
+}
+_CRAWL_KEYS = ("version", "group", "device", *_RULES)
 _VISION = {"any", "timm", "torchvision"}
 # The keywords that only the models of some libraries take.
 _TAKEN_BY = {
@@ -66,15 +72,10 @@ def make_plan(flags: Mapping[str, Any], path: Path | None = None) -> CrawlPlan:
     check_keys(given, (*_CRAWL_KEYS, *_GROUP_KEYS), "The crawl")
     written = _read_plan(path) if path else {}
     settings = written | given
-    target = parse_target(settings.get("device", "auto"), _typed(int, settings.get("threads")))
-    seconds = {
-        key: _seconds(key, settings[key]) for key in ("timeout", "max_seconds", "total_seconds") if key in settings
-    }
-    deadline_s = started_s + seconds.pop("total_seconds", math.inf)
-    limits = Limits(**seconds)
-    for key in ("gpu", "source"):
-        if not isinstance(settings.get(key, ""), str):
-            raise GpucastError(f"{key} must be text, not {settings[key]!r}.")
+    own = {key: rule.parse(settings[key]) for key, rule in _RULES.items() if key in settings}
+    target = parse_target(settings.get("device", "auto"), own.get("threads"))
+    deadline_s = started_s + own.get("total_seconds", math.inf)
+    limits = Limits(**{key: own[key] for key in ("timeout", "max_seconds") if key in own})
 
     cases: dict[Case, None] = {}
     for group in written.get("group") or [{}]:
@@ -84,37 +85,22 @@ def make_plan(flags: Mapping[str, Any], path: Path | None = None) -> CrawlPlan:
         target=target,
         limits=limits,
         deadline_s=deadline_s,
-        gpu=settings.get("gpu"),
-        source=settings.get("source", "crawl"),
+        gpu=own.get("gpu"),
+        source=own.get("source", "crawl"),
     )
 
 
 def _read_plan(path: Path) -> dict[str, Any]:
-    plan = _tidy(read_settings(path), path)
+    plan = with_plain_keys(read_settings(path), path)
     check_version(plan.get("version"), PLAN_VERSION, path)
     check_keys(plan, (*_CRAWL_KEYS, *_GROUP_KEYS), path)
     groups = plan.get("group", [])
     if not isinstance(groups, list) or not all(isinstance(group, dict) for group in groups):
         raise GpucastError(f"{path}: group must be a list of tables. In TOML, start each with [[group]].")
-    plan["group"] = [_tidy(group, path) for group in groups]
+    plan["group"] = [with_plain_keys(group, path) for group in groups]
     for number, group in enumerate(plan["group"], 1):
         check_keys(group, _GROUP_KEYS, f"{path}, group {number}")
     return plan
-
-
-def _tidy(table: dict[str, Any], path: Path) -> dict[str, Any]:
-    """Keys may be spelt as the flags are, with hyphens."""
-    tidy = {column_name(str(key)): value for key, value in table.items()}
-    if len(tidy) < len(table):
-        raise GpucastError(f"{path}: a key is given twice, in two spellings.")
-    return {key: value for key, value in tidy.items() if value is not None}
-
-
-def _seconds(key: str, value: object) -> float:
-    value = _typed(float, value)
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= MAX_SECONDS:
-        raise GpucastError(f"{key} must be a number of seconds above 0 and up to {MAX_SECONDS:,}, not {value!r}.")
-    return float(value)
 
 
 def _expand(group: dict[str, Any], limits: Limits, deadline_s: float, room: int) -> Iterator[Case]:
@@ -180,26 +166,14 @@ def _texts(key: str, value: object) -> list[str]:
 
 
 def _values(keyword: Keyword, value: object) -> list[Any]:
-    """From a list, a single value, or text with commas as on the command line."""
+    """Return the values of a list, of a single value, or of text with commas as on the command line."""
     if keyword.kind is tuple:  # whose one value is a list
         return [tuple(_texts(keyword.name, value))]
     listed = split_list(value, keyword.name) if isinstance(value, str) else value
-    values = [_typed(keyword.kind, one) for one in (listed if isinstance(listed, list | tuple) else [listed])]
+    values = list(listed) if isinstance(listed, list | tuple) else [listed]
     if not values or "" in values:
         raise GpucastError(f"{keyword.name} has an empty value: {value!r}.")
-    for one in values:
-        keyword.check(one)
-    return values
-
-
-def _typed(kind: type, value: object) -> Any:
-    """A number that is written as text becomes a number. What is none is left for its check to refuse."""
-    if not isinstance(value, str):
-        return value
-    if kind in (int, float):
-        with suppress(ValueError):
-            return kind(value)
-    return value.strip()
+    return list(map(keyword.parse, values))
 
 
 def _config_text(config: object) -> str:

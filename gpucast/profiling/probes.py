@@ -164,7 +164,7 @@ def _compute_probes(device: torch.device, dtype: torch.dtype) -> Iterator[Probe]
 
 
 def _streams(device: torch.device, buffer_bytes: int) -> Iterator[Probe]:
-    """Passes over buffers beyond the cache, with the bytes they move. Which is fastest depends on the machine."""
+    """Give passes over buffers larger than the cache, with their bytes. The machine decides which is fastest."""
     # Each thread fills the part that it later streams, which puts those pages on its own NUMA node.
     first, second = (torch.ones(buffer_bytes // 4, device=device) for _ in range(2))
     yield "read", 2 * buffer_bytes, lambda: torch.dot(first, second)
@@ -187,7 +187,7 @@ def _blocked(images: torch.Tensor) -> torch.Tensor:
 def _layers(
     device: torch.device, layout: str, buffer_bytes: int
 ) -> Iterator[tuple[str, float, int, Callable[[], object]]]:
-    """Each layer's name, FLOPs, least traffic (inputs, weights and outputs once) and call."""
+    """Give each layer's name, FLOPs, least traffic (inputs, weights and outputs once) and call."""
 
     def plain(*shape: int) -> torch.Tensor:
         values = torch.empty(shape, device=device).copy_(torch.randn(shape[1:], device=device))

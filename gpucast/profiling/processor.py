@@ -19,7 +19,7 @@ def usable_cpus() -> list[int]:
 
 
 def sockets(cpus: list[int], system: Path = SYSTEM) -> list[list[int]]:
-    """For each socket, one logical CPU of each physical core: a core's second thread adds no arithmetic units."""
+    """List one logical CPU of each physical core, by socket. A core's second thread adds no arithmetic units."""
     cores: dict[str, dict[str, int]] = defaultdict(dict)
     for cpu in cpus:
         topology = system / f"cpu{cpu}" / "topology"

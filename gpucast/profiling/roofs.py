@@ -14,9 +14,9 @@ from typing import Any
 import psutil
 
 from gpucast.errors import GpucastError
-from gpucast.hardware.catalogue import known_device
+from gpucast.hardware.catalogue import device_from_spec, known_device, read_spec
 from gpucast.hardware.device import Device
-from gpucast.hardware.spec import device_from_spec, read_spec, spec_text
+from gpucast.hardware.spec import spec_text
 from gpucast.io.files import cache_dir, write_atomically
 from gpucast.profiling import processor
 from gpucast.profiling.target import Inventory, Target

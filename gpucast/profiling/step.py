@@ -84,7 +84,7 @@ class ModelStep:
 
     @property
     def gradient_bytes(self) -> int:
-        """Of the whole model, also where it is sharded."""
+        """This counts the gradients of the whole model, also where it is sharded."""
         return sum(one.numel() * one.element_size() for one in self._module.parameters() if one.requires_grad)
 
     def lasting_tensors(self) -> Iterator[Tensor]:
@@ -159,7 +159,7 @@ class ModelStep:
 
 
 def _is_finite(weight: Tensor) -> bool:
-    """By a sum, since `isfinite` would need memory that a step which only just fits does not leave."""
+    """Test a sum, since `isfinite` needs memory that a step which only just fits does not leave."""
     shard = weight.to_local() if hasattr(weight, "to_local") else weight
     return bool(shard.detach().sum(dtype=torch.float32).isfinite())
 

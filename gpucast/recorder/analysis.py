@@ -99,7 +99,7 @@ def phase_tree(run: Recording, rank: int | None = None) -> Part:
 
 
 def filter_tree(root: Part, pattern: str) -> Part:
-    """Only the phases that match, what is inside them, and the way down to them."""
+    """Keep only the phases that match, what is inside them, and the way down to them."""
 
     def pruned(part: Part, prefix: str) -> list[Part]:
         kept = []
@@ -146,7 +146,7 @@ def _parent(name: str, seconds: float, children: list[Part]) -> Part:
 
 
 def _use_by_path(run: Recording, chosen_spans: np.ndarray) -> tuple[dict[str, np.ndarray], np.ndarray]:
-    """What each path used outside its children, and for how long it ran there, summed over processes."""
+    """Return what each path used outside its children, and for how long it ran there, summed over processes."""
     kept = chosen_spans[run.pieces["span"]]
     pieces, size = run.pieces[kept], len(run.paths)
     spans = run.spans[pieces["span"]]
@@ -176,7 +176,7 @@ def _figures(used: dict[str, np.ndarray]) -> list[dict[str, Any]]:
 
 
 def limits(used: dict[str, np.ndarray], seconds: np.ndarray) -> list[str]:
-    """One of gpu, disk, cpu, network and wait for each entry, from what it used per second."""
+    """Name each entry's limit (gpu, disk, cpu, network or wait) from what it used per second."""
     rate = {name: values / np.maximum(seconds, 1e-9) for name, values in used.items()}
     # Time in the queue for a core counts as demand for CPU, so a starved phase is still named for it.
     stretch = 1 + used["queued_s"] / np.maximum(used["cpu_s"], 1e-9)
@@ -196,7 +196,7 @@ def limits(used: dict[str, np.ndarray], seconds: np.ndarray) -> list[str]:
 
 
 def stragglers(run: Recording, spans: np.ndarray) -> dict[int, tuple[int, float]]:
-    """For each path that has one: the slow rank, and its time over the median of the other ranks."""
+    """Return the slow rank of each path that has one, with its time over the median of the other ranks."""
     has_rank = np.array([process.rank is not None for process in run.processes])
     spans = spans[has_rank[spans["process"]]]
     ranks, rank_index = np.unique(run.ranks()[spans["process"]], return_inverse=True)

@@ -104,7 +104,7 @@ def _share_samples(samples: np.ndarray, pieces: np.ndarray, paths: np.ndarray) -
 
 
 def _overlaps(samples: np.ndarray, pieces: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """The samples to use, and for each pair of a piece and an interval that overlap: both indices, and for how long."""
+    """Return the samples to use, and the piece, the interval and the seconds of each overlap of the two."""
     while True:
         edges = samples["time"]
         first = (np.searchsorted(edges, pieces["start_s"], side="right") - 1).clip(0, len(edges) - 2)
@@ -125,7 +125,7 @@ def _columns(paths: np.ndarray, active_s: np.ndarray) -> np.ndarray:
 
 
 def _fit_rates(activity: "sparse.csr_array", used: np.ndarray) -> np.ndarray:
-    """Non-negative least squares on the normal equations, whose size does not grow with the run."""
+    """Solve the non-negative least squares on the normal equations, whose size does not grow with the run."""
     from scipy.optimize import nnls
 
     gram = (activity.T @ activity).toarray()
@@ -148,7 +148,7 @@ def _ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
 
 
 def resource_series(run: Recording, edges_s: np.ndarray) -> dict[str, np.ndarray]:
-    """By label, the mean between each edge and the next. Resources that were hardly used are left out."""
+    """Return the mean use of each resource between each edge and the next. Those hardly used are left out."""
     series: dict[str, np.ndarray] = {}
     for process in run.processes:
         samples = process.samples

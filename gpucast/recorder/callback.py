@@ -12,7 +12,7 @@ from gpucast.recorder.session import phase, record, recording_path
 
 
 class RecorderCallback(Callback):
-    """Marks `epoch`, with `data`, `step` and `validation` inside, and `checkpoint`, `test` and `predict`.
+    """This callback marks `epoch`, with `data`, `step` and `validation` inside, and `checkpoint`, `test`, `predict`.
 
     Without a `path` it joins the recording in progress, or else records to run.jsonl. CUDA runs behind the host, so
     the end of a step may fall into the next phase; `synchronize` waits for it, at some cost in speed.

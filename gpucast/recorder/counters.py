@@ -72,7 +72,7 @@ class ProcessTree:
         return usage | {"time": time_s, "memory_bytes": memory_bytes, "network_bytes": _network_bytes(), "ended": ended}
 
     def waits(self) -> dict[str, float]:
-        """Seconds that threads queued for a core per second on one since the last call, and threads waiting for disk.
+        """Return how long threads queued per second of running since the last call, and how many wait for a disk.
 
         Only Linux tells these. Without them, a phase that other programs starve of CPU would look idle.
         """
@@ -125,7 +125,7 @@ def _totals(process: psutil.Process) -> tuple[float, ...]:
 
 
 def _network_bytes() -> int:
-    """Over the machine's interfaces except loopback, since no system counts traffic by process."""
+    """Return the traffic of all interfaces but loopback, since no system counts traffic by process."""
     interfaces = psutil.net_io_counters(pernic=True).items()
     return sum(
         nic.bytes_sent + nic.bytes_recv
@@ -172,7 +172,7 @@ class Gpus:
         return usage
 
     def _find_handles(self) -> Iterator[Any]:
-        """Of each GPU or, under MIG, of its instances: only a privileged process may ask about the whole of it."""
+        """Yield the handle of each GPU, or under MIG of each instance, since the whole then needs privileges."""
         nvml = self._nvml
         for index in range(nvml.nvmlDeviceGetCount()):
             if (gpu := _ask(nvml.nvmlDeviceGetHandleByIndex, index)) is not None:
@@ -182,7 +182,7 @@ class Gpus:
 
 
 def _ask(query: Callable[..., Any], *arguments: object) -> Any:
-    """None where NVML refuses, as for a GPU that a scheduler has given to another job."""
+    """Return NVML's answer, or None if it refuses, as it does for a GPU that another job has."""
     try:
         return query(*arguments)
     except Exception:  # for a driver that is too old, pynvml raises an error that is no NVMLError

@@ -48,7 +48,7 @@ def open_log(path: Path) -> int:
 
 
 def append(descriptor: int, lines: str) -> None:
-    """In one write, which keeps the lines of several processes apart. One that falls short raises an OSError."""
+    """Append in one write, which keeps the lines of several processes apart. A short write raises an OSError."""
     content = lines.encode()
     if os.write(descriptor, content) < len(content):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

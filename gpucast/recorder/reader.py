@@ -51,7 +51,7 @@ class _Thread:
 
 @dataclass(kw_only=True, eq=False)
 class _ProcessLog:
-    """One process while its lines are read."""
+    """This holds what has been read of one process so far."""
 
     index: int
     process: Process

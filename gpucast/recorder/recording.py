@@ -48,7 +48,7 @@ class Recording:
     warnings: list[str]
 
     def ranks(self) -> np.ndarray:
-        """Each process's rank; 0 for one without."""
+        """Return each process's rank, or 0 if it has none."""
         return np.array([process.rank or 0 for process in self.processes])
 
     def path_texts(self) -> list[str]:
@@ -59,7 +59,7 @@ class Recording:
 
 
 def covered_s(keys: np.ndarray, start_s: np.ndarray, end_s: np.ndarray, size: int) -> np.ndarray:
-    """For each key below `size`, the time during which at least one of its intervals is open."""
+    """Return, for each key below `size`, the time during which at least one of its intervals is open."""
     keys, times = np.tile(keys, 2), np.concatenate([start_s, end_s])
     order = np.lexsort((times, keys))
     # The count is back at zero after a key's last end, so nothing leaks into the next key.

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from gpucast.errors import GpucastError
+from gpucast.errors import GpucastError, check_count, check_number
 from gpucast.recorder.writer import Writer
 
 # Names the recording in progress, so that the phases of child processes go to the same file.
@@ -40,10 +40,9 @@ class record:
     def __init__(self, path: str | os.PathLike[str], *, rank: int | None = None, interval: float = 0.1) -> None:
         if not isinstance(path, str | os.PathLike):
             raise GpucastError(f"The path of a recording must be text or a Path, not {path!r}.")
-        if rank is not None and (not isinstance(rank, int) or rank < 0):
-            raise GpucastError(f"rank must be a whole number from 0, not {rank!r}.")
-        if not isinstance(interval, int | float) or not 0.01 <= interval <= 3600:
-            raise GpucastError(f"interval must be from 0.01 to 3,600 seconds, not {interval!r}.")
+        if rank is not None:
+            check_count("rank", rank, 2**31, least=0)
+        check_number("interval", interval, 0.01, 3600, "seconds")
         self._path, self._rank, self._interval_s = Path(os.path.abspath(path)), rank, interval  # noqa: PTH100
         self._entered: list[tuple[Writer, int, Writer | None, str | None] | None] = []
 

@@ -25,7 +25,7 @@ class Part:
         return ((path, part) for path, part, _ in self.levels(depth))
 
     def levels(self, depth: int | None, prefix: str = "", level: int = 1) -> Iterator[tuple[str, "Part", int]]:
-        """As `walk`, with each part's level below this one."""
+        """Yield what `walk` does, with each part's level below this one."""
         if depth is None or level <= depth:
             for child in self.children:
                 yield prefix + child.name, child, level

@@ -9,9 +9,8 @@ from gpucast.dataset.measurement import Measurement
 from gpucast.dataset.rows import from_row, to_row
 from gpucast.dataset.user_measurements import read_measurements
 from gpucast.graph.recipe import Recipe
-from gpucast.hardware.catalogue import find_device
+from gpucast.hardware.catalogue import device_from_spec, find_device
 from gpucast.hardware.device import Device
-from gpucast.hardware.spec import device_from_spec
 from gpucast.profiling.journal import open_journal
 from gpucast.workload import Timing, Workload
 
@@ -79,13 +78,14 @@ def test_a_crawl_of_the_first_version_goes_on_in_the_second(tmp_path):
         ({"version": 3, "new_key": 1}, "Upgrade gpucast"),
         ({"latency": 1}, "Did you mean latency_ms"),
         ({"version": 0}, "version must be"),
-        ({"locked_mhz": 0}, "positive"),
-        ({"latency_ms": 0}, "positive"),
-        ({"latency_ms": float("nan")}, "positive"),
-        ({"latency_ms": "12"}, "must be a number"),
+        ({"locked_mhz": 0}, "above 0"),
+        ({"latency_ms": 0}, "above 0"),
+        ({"latency_ms": float("nan")}, "above 0"),
+        ({"latency_ms": "12 ms"}, "must be a number"),
+        ({"torch_version": 2.10}, "must be text"),
         ({"batch": True}, "whole number"),
         ({"model": None}, "no model"),
-        ({"input": [["8"]]}, "list of text"),
+        ({"input": [["8"]]}, "list of names"),
         ({"upload": "fast"}, "Unknown upload"),
         ({"config": "{oops"}, "JSON object"),
         ({"gpu": "L5"}, "Unknown GPU"),

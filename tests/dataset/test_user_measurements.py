@@ -66,8 +66,8 @@ def test_a_table_as_people_save_it(read, content):
         ("12.25", "12.25 s", "line 3: .* both ms and s"),
         ("12.25", "12.25 min", "line 3: The unit"),
         ("12.25", "", "line 3: The row has no time"),
-        ("12.25", "-1", "line 3: latency_ms must be a positive number"),
-        ("12.25", "1e300", "line 3: latency_ms must be from"),
+        ("12.25", "-1", "line 3: latency_ms must be a number above 0"),
+        ("12.25", "1e300", "line 3: latency_ms must be a number"),
         ("12.25", "OOM", "line 3: latency_ms must be a number"),
         (",8,", ",,", "line 3: The row has no batch"),
         (",8,", ",0,", "line 3: batch must be"),
@@ -137,7 +137,7 @@ def test_a_spec_file_is_found_beside_the_table(read, tmp_path):
 def test_only_the_last_line_of_a_crawl_may_be_cut_off(read):
     failed = '{"model": "vgg16", "gpu": "L4", "status": "oom", "error": "out of memory"}\n'
     assert [row.latency_ms for row in read(LINE + "\n" + failed + LINE[:30], "runs.jsonl")] == [5.5, None]
-    with pytest.raises(GpucastError, match="line 2: The line is not valid JSON"):
+    with pytest.raises(GpucastError, match=r"line 2: .* not valid JSON"):
         read(LINE + LINE[:30] + "\n" + LINE, "runs.jsonl")
 
 
@@ -165,3 +165,38 @@ def test_timm_output_under_another_name(read):
 def test_timm_output_in_seconds_is_refused(read):
     with pytest.raises(GpucastError, match=r"line 2: 0\.1 ms is"):
         read(TIMM.replace(",100.0,", ",0.1,"), TIMM_NAME)
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        lambda rows: json.dumps(rows),
+        lambda rows: json.dumps(rows, indent=2),
+        lambda rows: "\n".join(json.dumps(row, indent="\t") for row in rows),
+        lambda rows: json.dumps([{key: str(value) for key, value in row.items()} for row in rows], indent=1),
+    ],
+    ids=["list", "indented list", "indented objects", "numbers as text"],
+)
+@pytest.mark.parametrize("name", ["runs.json", "runs.jsonl", "runs.txt"])
+def test_json_is_read_however_it_is_laid_out(tmp_path, written, name):
+    rows = [{"model": "resnet50", "gpu": "T4", "batch": batch, "latency_ms": 2.5 * batch} for batch in (8, 32)]
+    (tmp_path / name).write_text(written(rows))
+    assert [(row.workload.batch, row.latency_ms) for row in read_measurements(tmp_path / name)] == [(8, 20), (32, 80)]
+
+
+def test_a_fault_in_indented_json_names_its_place(tmp_path):
+    good = {"model": "resnet50", "gpu": "T4", "latency_ms": 5}
+    for text, message in [
+        (json.dumps([good, good | {"batch": -1}], indent=2), "line 1, item 2: batch"),
+        (json.dumps(good, indent=2) + "\n" + json.dumps(good | {"batch": -1}, indent=2), "line 6: batch"),
+        (json.dumps([good, good], indent=2)[:-9], "not valid JSON.*line 10"),
+    ]:
+        (tmp_path / "runs.json").write_text(text)
+        with pytest.raises(GpucastError, match=message):
+            read_measurements(tmp_path / "runs.json")
+
+
+def test_a_row_on_several_nodes_that_names_no_network_keeps_its_meaning(tmp_path):
+    (tmp_path / "runs.csv").write_text("model,gpu,gpus,batch,latency_ms\nresnet50,H100,16,8,50\n")
+    [row] = read_measurements(tmp_path / "runs.csv")
+    assert (row.workload.gpus_per_node, row.workload.network) == (8, "infiniband-100g")

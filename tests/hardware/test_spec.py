@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpucast import GpucastError
-from gpucast.hardware.catalogue import find_device, list_devices
-from gpucast.hardware.spec import device_from_spec, spec_text
+from gpucast.hardware.catalogue import device_from_spec, find_device, list_devices
+from gpucast.hardware.spec import spec_text
 
 FIRST_VERSION = Path(__file__).parents[1] / "compat" / "device-spec-v1.toml"
 SHORT = {"fp32_tflops": 82.6, "fp16_tflops": 165.2, "memory_gb": 24, "memory_gbps": 1008}
@@ -91,20 +91,20 @@ def test_derived_figures_are_valid_figures(fp32_tflops, fp16_tflops, vendor):
     [
         ({"memory_gbps": None}, "memory_gbps is missing"),
         ({"fp16_tflops": None}, "fp16_tflops is missing"),
-        ({"memory_gb": -24}, "memory_gb must be from 0.1 to 100,000 GB, not -24"),
-        ({"fp32_tflops": 0}, "fp32_tflops must be from"),
-        ({"fp32_tflops": float("nan")}, "fp32_tflops must be from"),
+        ({"memory_gb": -24}, "memory_gb must be a number from 0.1 to 100,000 GB, not -24"),
+        ({"fp32_tflops": 0}, "fp32_tflops must be a number from"),
+        ({"fp32_tflops": float("nan")}, "fp32_tflops must be a number from"),
         ({"fp32_tflops": 82_600}, "to 5,000 TFLOP/s"),
         ({"boost_mhz": 2.52}, "from 100 to 20,000 MHz"),
-        ({"fp16_tflops": 1e-300}, "fp16_tflops must be 0 or from 0.001"),
-        ({"nvlink_gbps": 1e-300}, "nvlink_gbps must be 0 or from"),
+        ({"fp16_tflops": 1e-300}, "fp16_tflops must be a number from 0.001"),
+        ({"nvlink_gbps": 1e-300}, "nvlink_gbps must be a number from"),
         ({"memory_gbps": 10**400}, "memory_gbps must be"),
         ({"name": ["a"]}, "name must be text"),
         ({"name": " "}, "name is empty"),
         ({"aliases": "a"}, "aliases must be a list"),
         ({"nvlink_bridge": 7}, "nvlink_bridge must be true or false"),
-        ({"memory_gb": "24 GB"}, "must be a plain number"),
-        ({"memory_gb": True}, "must be a plain number"),
+        ({"memory_gb": "24 GB"}, "must be a number from"),
+        ({"memory_gb": True}, "must be a number from"),
         ({"sm_count": 1.5}, "whole number"),
         ({"memory_gpbs": 1}, "Did you mean memory_gbps"),
         ({"Memory_GB": 1}, "given twice"),

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpucast.hardware.spec import device_from_spec
+from gpucast.hardware.catalogue import device_from_spec
 from gpucast.profiling.case import CaseResult
 from gpucast.profiling.crawl import Crawl
 from gpucast.profiling.journal import open_journal

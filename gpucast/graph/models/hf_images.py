@@ -115,7 +115,7 @@ def _layouts(model: Any, vision: Any, side: int) -> Iterator[tuple[int, dict[str
 
 
 class _Features(nn.Module):
-    """Ends in a kernel that writes one row for each of the image's tokens."""
+    """This wrapper ends in a kernel that writes one row for each of the image's tokens."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()

@@ -27,7 +27,7 @@ _images: weakref.WeakKeyDictionary[nn.Module, Image | None] = weakref.WeakKeyDic
 
 
 def example(model: Any, recipe: Recipe, batch: int, device: str, training: bool) -> Example:
-    """`model` with inputs of `batch` samples on `device`. `training` adds the labels of its own loss."""
+    """Return `model` with inputs of `batch` samples on `device`. `training` adds the labels of its own loss."""
     inputs = _Inputs(model, recipe, batch, device)
     inputs.add_text()
     inputs.add_signal()

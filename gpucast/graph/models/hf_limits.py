@@ -15,7 +15,7 @@ MAX_NESTING = 16
 
 
 def _words(words: str) -> re.Pattern[str]:
-    """Matches a key that has one of `words` between its underscores."""
+    """Return a pattern for a key that has one of `words` between its underscores."""
     return re.compile(rf"(^|_)({'|'.join(words.split())})(_|$)", re.IGNORECASE)
 
 
@@ -66,7 +66,7 @@ def check_config(fields: Mapping[str, Any], config_class: Any, classes: Mapping[
 
 
 def _bounds(key: str, is_declared: bool, default: Any) -> tuple[int, int | None] | None:
-    """The most and the least that a key may be. Without a least, it need not be a whole number."""
+    """Return the most and the least that a key may be. A key without a least need not be a whole number."""
     is_required = bool(_REQUIRED.fullmatch(key)) and not (type(default) is int and default < 1)
     if _NO_COUNT.search(key) or isinstance(default, float):
         return None

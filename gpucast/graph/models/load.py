@@ -40,7 +40,7 @@ def load_model(
 
 
 def load_example(recipe: Recipe, batch: int, training: bool) -> Example:
-    """As `load_model` on meta, for a capture, which leaves the model unchanged so that the next can use it again."""
+    """Return a weightless model with its inputs. Captures share the model, and must leave it unchanged."""
     with undisturbed():
         example = _example(recipe, batch, "meta", training, _build_once)
     return dataclasses.replace(example, name=recipe.model, attention=recipe.attention)

@@ -41,7 +41,7 @@ def with_usual_size(recipe: Recipe) -> Recipe:
 
 
 def _processors_side(name: str) -> int | None:
-    """From a `preprocessor_config.json` beside the config. It is only a default, so a bad one is passed over."""
+    """Read the side from a `preprocessor_config.json` beside the config. It is only a default, so errors pass."""
     with contextlib.suppress(GpucastError, ValueError, RecursionError, AttributeError):
         settings = json.loads(read_text(config_path(name).with_name("preprocessor_config.json")))
         side: Any = settings.get("crop_size" if settings.get("do_center_crop") else "size")

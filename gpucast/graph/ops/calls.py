@@ -43,12 +43,12 @@ class Spec(NamedTuple):
         return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device=device)
 
     def is_dense(self, channels_last: bool = False) -> bool:
-        """As `Tensor.is_contiguous`."""
+        """Return what `Tensor.is_contiguous` would."""
         wanted = dense(self.shape, self.dtype, channels_last).stride
         return all(n == 1 or a == b for n, a, b in zip(self.shape, self.stride, wanted, strict=True))
 
     def suggests_channels_last(self) -> bool:
-        """As `Tensor::suggest_memory_format`, which also settles the strides of dimensions of size one."""
+        """Follow `Tensor::suggest_memory_format`, which also settles the strides of dimensions of size one."""
         if len(self.shape) not in (4, 5) or self.stride[1] == 0:
             return False
         least = self.stride[1]
@@ -103,7 +103,7 @@ class Call(NamedTuple):
 
 
 def freeze(values: Sequence, tensors: list[Tensor]) -> tuple:
-    """`values` as nested tuples with a spec for each tensor. The tensors are appended to `tensors`."""
+    """Return `values` as nested tuples with a spec for each tensor, and append the tensors to `tensors`."""
     frozen: list[Any] = []
     for value in values:
         if isinstance(value, Tensor):
@@ -137,7 +137,7 @@ def check_dtypes(*inputs: Spec) -> None:
 
 
 def masked(gradients: Sequence[Spec | None], mask: Sequence[bool]) -> tuple:
-    """What a backward operator returns: None for each gradient that is not wanted."""
+    """Return the gradients as a backward operator does, with None for each that is not wanted."""
     return tuple(gradient if wanted else None for gradient, wanted in zip(gradients, mask, strict=True))
 
 
@@ -159,7 +159,7 @@ class Scale(NamedTuple):
         return Affine(0, count // PROBE_BATCH)
 
     def per_sample(self, shape: tuple[int, ...]) -> tuple[tuple[int, ...], int | None]:
-        """`shape` at a batch of one, and the dimension that grows."""
+        """Return `shape` at a batch of one, and the dimension that grows."""
         for dim, size in enumerate(shape):
             if self.carries(size):
                 return (*shape[:dim], size // PROBE_BATCH, *shape[dim + 1 :]), dim

@@ -35,12 +35,12 @@ def mutated_slots(call: Call) -> list[int]:
 
 
 def reads_first_input(call: Call) -> bool:
-    """False where the first tensor only lends its shape, or is overwritten."""
+    """Return False if the first tensor only lends its shape, or is overwritten."""
     return operator_of(call.op).reads_first
 
 
 def lower(call: Call, outputs: Sequence[Spec], phase: Phase, scale: Scale) -> Lowering:
-    """`outputs` are the new tensors that `call` returns."""
+    """Return the kernels and temporaries of `call`. `outputs` are the new tensors that it returns."""
     operator, inputs = operator_of(call.op), call.inputs
     slots = [*inputs, *outputs]
     reads = list(range(not operator.reads_first, len(inputs)))

@@ -111,7 +111,7 @@ def _launch(each: _Pass, numels: Sequence[int], dtype: str) -> UpdateKernel:
 
 
 def _kernel(op: str, numels: Sequence[int], reads: list[str], writes: list[str], tensors_per_launch: int) -> Kernel:
-    """`reads` and `writes` have the dtype of each list of tensors."""
+    """Return a multi-tensor kernel. `reads` and `writes` have the dtype of each list of tensors."""
     total = sum(numels)
     chunks = sum(-(-numel // _CHUNK_ELEMENTS) for numel in numels) if tensors_per_launch > 1 else 0
     return Kernel(

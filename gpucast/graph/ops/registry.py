@@ -76,7 +76,7 @@ def register(
 
 
 def stem(name: str) -> str:
-    """Such as "aten.avg_pool" for "aten._avg_pool2d_backward"."""
+    """Return the name that an operator shares with its variants: "aten.avg_pool" for "aten._avg_pool2d_backward"."""
     namespace, _, bare = name.partition(".")
     bare = bare.strip("_")
     for ending in _ENDINGS:

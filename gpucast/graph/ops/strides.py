@@ -53,7 +53,7 @@ def like(inputs: Sequence[Spec], shape: tuple[int, ...], dtype: torch.dtype) -> 
 
 
 def copy_of(x: Spec, dtype: torch.dtype) -> Spec:
-    """As `torch.preserve_format`: a dense tensor keeps its strides, even those of dimensions of size one."""
+    """Lay out a copy as `torch.preserve_format` does. A dense tensor keeps all its strides."""
     result = like([x], x.shape, dtype)
     same = all(n == 1 or a == b for n, a, b in zip(x.shape, x.stride, result.stride, strict=True))
     return result._replace(stride=x.stride) if same else result

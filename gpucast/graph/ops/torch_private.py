@@ -29,7 +29,7 @@ OLDEST, NEWEST = "2.9", "2.14"  # that the tests have run on
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):
-    """Sees each operator that its thread runs, below autograd."""
+    """This mode sees each operator that its thread runs, below autograd."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -112,7 +112,7 @@ def outside_modes() -> Iterator[None]:
 
 
 def backward(loss: Tensor) -> None:
-    """As `loss.backward()`, which would switch function modes off for the code that a checkpoint runs again."""
+    """Run the backward pass. `loss.backward()` would switch function modes off for a checkpoint's second pass."""
     gradient = torch.ones_like(loss, memory_format=torch.preserve_format)
     torch.autograd.graph._engine_run_backward(
         (loss,), (gradient,), False, False, (), allow_unreachable=True, accumulate_grad=True
@@ -147,7 +147,7 @@ def uncompiled(function: FunctionType) -> Any:
 
 
 def compiles(wrapper: FunctionType) -> bool:
-    """False for the compiler's wrappers that turn it off."""
+    """Return whether the compiler's wrapper turns compiling on. Some wrappers turn it off."""
     return wrapper.__code__.co_name == "compile_wrapper"
 
 
@@ -187,7 +187,7 @@ def frozen_constants(module: Any) -> list[Tensor]:
 
 @contextlib.contextmanager
 def callers_modes_set_aside() -> Iterator[None]:
-    """Such as a default device or a FLOP counter. Unlike in `outside_modes`, other modes can be entered inside."""
+    """Suspend the caller's modes, such as a default device or a FLOP counter. New modes can be entered inside."""
     function_modes = [torch.overrides._pop_mode() for _ in range(torch._C._len_torch_function_stack())]
     try:
         with _python_dispatch._disable_current_modes():

@@ -8,15 +8,16 @@ import inspect
 import json
 from collections.abc import Callable, Mapping
 from functools import cache
-from typing import Any, get_args
+from typing import Any
 
 import torch
 
-from gpucast.errors import GpucastError, check_choice, check_count, suggest
+from gpucast.errors import GpucastError, suggest
 from gpucast.graph.ir import Affine, Graph, Node, Storage
 from gpucast.graph.ops.one_node import attention, products, rowwise
 from gpucast.graph.ops.one_node.launches import Launch
 from gpucast.io.settings import check_keys
+from gpucast.schema import Rule
 from gpucast.workload import Workload
 
 OPERATORS: dict[str, Callable[..., list[Launch]]] = {
@@ -64,20 +65,24 @@ def operator_graph(name: str, config: str, workload: Workload) -> Graph:
 
 
 @cache
-def _parameters(name: str) -> dict[str, inspect.Parameter]:
-    return dict(list(inspect.signature(OPERATORS[name]).parameters.items())[1:])
+def _rules(name: str) -> dict[str, Rule]:
+    """Return the rules that follow from the operator's signature. A count whose default is 0 may be 0."""
+    _, *parameters = inspect.signature(OPERATORS[name]).parameters.values()
+    return {
+        each.name: Rule.of(
+            f"{each.name} of op:{name}",
+            each.annotation,
+            default=each.default,
+            most=_MAX_SIZE,
+            least=int(each.default != 0),
+        )
+        for each in parameters
+    }
 
 
 def _check_arguments(name: str, arguments: Mapping[str, Any]) -> None:
-    """By the operator's signature. A count whose default is 0 may be 0."""
-    check_keys(arguments, _parameters(name), f"op:{name}")
-    for key, parameter in _parameters(name).items():
-        value, what = arguments.get(key, parameter.default), f"{key} of op:{name}"
-        if value is parameter.empty:
+    check_keys(arguments, _rules(name), f"op:{name}")
+    for key, rule in _rules(name).items():
+        if key not in arguments and rule.default is inspect.Parameter.empty:
             raise GpucastError(f"op:{name} needs the dimension {key!r}.")
-        if parameter.annotation is int:
-            check_count(what, value, _MAX_SIZE, least=0 if parameter.default == 0 else 1)
-        elif parameter.annotation is not bool:
-            check_choice(what, value, get_args(parameter.annotation))
-        elif not isinstance(value, bool):
-            raise GpucastError(f"{what} must be true or false, not {value!r}.")
+        rule.check(arguments.get(key, rule.default))

@@ -27,7 +27,7 @@ def attention(
     kernel: Literal["flash", "cudnn"] = "flash",
     backward: bool = False,
 ) -> list[Launch]:
-    """One call of a fused attention kernel.
+    """Return the kernels of one call of fused attention.
 
     Args:
         dtype: Of the result, and of the inputs unless they have a format.
@@ -64,7 +64,7 @@ def attention(
 
 
 def _by_head(batch: int, heads: int, length: int, width: int, dtype: torch.dtype) -> Spec:
-    """As a projection leaves it, with the heads of one position side by side."""
+    """Return a tensor laid out as a projection leaves it, with the heads of one position side by side."""
     return ordered((batch, heads, length, width), dtype, (3, 1, 2, 0))
 
 

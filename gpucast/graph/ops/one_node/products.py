@@ -27,7 +27,7 @@ def bmm(dtype: torch.dtype, groups: int, m: int, n: int, k: int) -> list[Launch]
 
 
 def linear(dtype: torch.dtype, m: int, n: int, k: int, bias: bool = True, quantise: Format = "plain") -> list[Launch]:
-    """`m` rows with `k` inputs and `n` outputs. `quantise` is the weights' format, to which the rows are cast first."""
+    """Multiply `m` rows of `k` inputs into `n` outputs. The rows are first cast to the weights' format, `quantise`."""
     x, weight = dense((m, k), dtype), _matrix((k, n), dtype, by_columns=True)
     if quantise != "plain":
         if bias:
@@ -54,7 +54,7 @@ def conv(
     kernel_width: int = 0,
     gradient: Literal["none", "input", "weight"] = "none",
 ) -> list[Launch]:
-    """Without a bias. The image and the filter are square, unless `width` and `kernel_width` say otherwise."""
+    """Convolve without a bias. The image and the filter are square, unless `width` and `kernel_width` say otherwise."""
     x = dense((batch, in_channels, size, width or size), dtype)
     weight = dense((out_channels, in_channels, kernel, kernel_width or kernel), dtype)
     settings = (stride,), (padding,), (1,), False, (0,), 1
@@ -78,7 +78,7 @@ def expert_layer(
     weights: Format = "plain",
     activations: Format = "plain",
 ) -> list[Launch]:
-    """One GPU's share of a layer of experts, from the router's logits to the weighted sum of their results.
+    """Return one GPU's kernels of a layer of experts, from the router's logits to the weighted sum of results.
 
     Args:
         dtype: Of the tokens.

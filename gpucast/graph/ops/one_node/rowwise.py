@@ -37,13 +37,13 @@ def add_rms_norm(dtype: torch.dtype, rows: int, width: int) -> list[Launch]:
 
 
 def batch_norm(dtype: torch.dtype, batch: int, channels: int, size: int) -> list[Launch]:
-    """As in training, where it takes the statistics of square images."""
+    """Normalise square images as training does, by their own statistics."""
     x, row = dense((batch, channels, size, size), dtype), dense((channels,), dtype)
     return [aten_launch(aten.native_batch_norm.default, x, row, row, row, row, True, 0.1, _EPSILON, weights=[1, 2])]
 
 
 def instance_norm(dtype: torch.dtype, batch: int, channels: int, size: int) -> list[Launch]:
-    """Without weights. PyTorch runs it as a batch norm of one sample that has the channels of all."""
+    """Normalise without weights. PyTorch runs this as a batch norm of one sample that has the channels of all."""
     x = dense((1, batch * channels, size, size), dtype)
     return [aten_launch(aten.native_batch_norm.default, x, None, None, None, None, True, 0.1, _EPSILON)]
 
@@ -75,7 +75,7 @@ def _unary(op: Any, constants: tuple, dtype: torch.dtype, rows: int, width: int)
 
 
 def _binary(op: Any, dtype: torch.dtype, rows: int, width: int, repeats: int = 1) -> list[Launch]:
-    """`repeats` of them, where several were timed together."""
+    """Return a binary operator, `repeats` times where several calls were timed together."""
     if repeats > _MOST_REPEATS:
         raise RuntimeError(f"repeats can be at most {_MOST_REPEATS}")
     x = dense((rows, width), dtype)

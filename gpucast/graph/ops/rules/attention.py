@@ -21,7 +21,7 @@ def _forward(q: Spec, k: Spec, v: Spec, dropout: float = 0.0, causal: bool = Fal
 
 
 def _cudnn_shape(q: Spec, k: Spec, v: Spec, *_: Any, **__: Any) -> tuple:
-    """With an empty debug mask, as flash attention has. The network counts results, and prices the two alike."""
+    """Give cuDNN's results an empty debug mask, as flash attention's have, so that the network prices both alike."""
     result = q._replace(shape=(*q.shape[:-1], v.shape[-1]))
     statistics, seed = dense((*q.shape[:-1], 1), torch.float32), dense((), torch.int64)
     lengths = None, None, q.shape[2], k.shape[2]
@@ -35,7 +35,7 @@ def _biased_forward(q: Spec, k: Spec, v: Spec, bias: Spec | None, keep_statistic
 
 
 def _backward_work(q: Spec, k: Spec, v: Spec, causal: bool) -> Work:
-    """It recomputes the scores, then takes two products for each forward one."""
+    """The backward pass recomputes the scores, and then takes two products for each forward one."""
     return _work(q, k, 3 * q.shape[-1] + 2 * v.shape[-1], causal)
 
 

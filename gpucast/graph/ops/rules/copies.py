@@ -50,7 +50,7 @@ def _roll_shape(x: Spec, *_: Any) -> Spec:
 
 
 def _roll(launcher: Launcher) -> None:
-    """One kernel for each dimension."""
+    """A roll launches one kernel for each dimension."""
     source, shifts = launcher.densify(0), launcher.call.args[1]
     for _ in shifts[1:]:
         rolled = launcher.temporary(launcher.slots[launcher.writes[0]])
@@ -63,7 +63,7 @@ register("roll", "copy", shape=_roll_shape, kernels=_roll)
 
 
 def resized(launcher: Launcher) -> None:
-    """One kernel, of an operator that can turn a multiple of the batch into a size that is none."""
+    """Launch one kernel, and refuse the probe batch if the operator turns a multiple of it into another size."""
     launcher.scale.check_kept(launcher.slots[0].shape, launcher.slots[launcher.writes[0]].shape)
     launcher.launch()
 

@@ -70,7 +70,7 @@ def _backward_shape(grad: Spec, *inputs: Any) -> tuple:
 
 
 def _backward_kernels(launcher: Launcher) -> None:
-    """It computes every gradient, whether wanted or not."""
+    """The backward operator computes every gradient, whether it is wanted or not."""
     grad, x, weight, offset, mask, _ = (launcher.densify(slot) for slot in launcher.reads)
     grad_x, grad_weight, grad_offset, grad_mask, grad_bias = launcher.writes
     columns = _Columns(launcher, *launcher.call.args[1:4])

@@ -22,7 +22,7 @@ register("torchvision._roi_align_backward torchvision._roi_pool_backward", "resa
 
 
 def _bag(launcher: Launcher) -> None:
-    """It picks a row for each index, and writes only their sums. Sparse products are traced as this too."""
+    """An embedding bag picks a row for each index, and writes only their sums. Sparse products are traced as one."""
     slot = int("backward" in launcher.call.name)  # after the gradient, if there is one
     table, indices = launcher.slots[slot : slot + 2]
     _launch_gather(launcher, slot, indices.numel * table.shape[1] * table.dtype.itemsize)

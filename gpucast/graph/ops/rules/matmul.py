@@ -51,7 +51,7 @@ def _biased_product(bias: Spec, a: Spec, b: Spec, *_: Any, **__: Any) -> Work:
 
 
 def _grouped_shape(a: Spec, b: Spec, offsets: Spec | None = None, *_: Any) -> Spec:
-    """Unlike the meta function, takes every dtype, as CUDA does."""
+    """This rule takes every dtype, as CUDA does. The meta function takes only some."""
     ranks = len(a.shape), len(b.shape)
     groups = offsets.shape if offsets and ranks == (2, 2) else a.shape[:1] if ranks == (3, 3) else ()
     return dense((*groups, a.shape[-2], b.shape[-1]), a.dtype)

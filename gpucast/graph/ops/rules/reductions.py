@@ -30,7 +30,7 @@ register(
 
 
 def _nll_loss(launcher: Launcher) -> None:
-    """It reads one score for each label."""
+    """The loss reads one score for each label."""
     scores, labels = launcher.slots[:2]
     launcher.launch(touched_bytes={0: labels.numel * scores.dtype.itemsize})
 

@@ -3,7 +3,7 @@ from itertools import combinations
 import pytest
 
 from gpucast import GpucastError
-from gpucast.io.lists import split_list
+from gpucast.io.numbers import split_list
 
 
 def test_lists_of_usual_sizes_are_split():

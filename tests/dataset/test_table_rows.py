@@ -84,7 +84,7 @@ def test_a_rate_counts_the_output_of_all_requests(read):
         (",16,", ",0,", "concurrency must be"),
         (",token_ms", ",TPOT", "token has no unit"),
         ("first_token_ms", "token_s", "given twice"),
-        ("31.25", "0", "token_ms must be a positive number"),
+        ("31.25", "0", "token_ms must be a number above 0"),
         ("vllm", "transformers", "one batch at a time"),
         ("250,31.25", ",", "has no time"),
     ],

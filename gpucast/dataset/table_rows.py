@@ -3,11 +3,10 @@
 import re
 from typing import Any
 
+from gpucast.dataset.headings import CHOICE_COLUMNS, MS_PER_UNIT, TIME_COLUMNS, choice_values, is_off, times_of
 from gpucast.dataset.measurement import Measurement
-from gpucast.dataset.rows import CRAWLER_NOTES, GENERATION_KEYS, PLAIN_TYPES
-from gpucast.dataset.typed_times import MS_PER_UNIT, TIME_COLUMNS, times_of
-from gpucast.dataset.typed_words import CHOICE_COLUMNS, chosen, is_off
-from gpucast.errors import GpucastError, check_count, suggest
+from gpucast.dataset.rows import CRAWLER_NOTES, GENERATION_KEYS, RULES
+from gpucast.errors import GpucastError, check_count, check_number, suggest
 from gpucast.io.tables import Row
 from gpucast.schema import keywords_of
 from gpucast.workload import MAX_BATCH, Workload
@@ -19,7 +18,7 @@ _DERIVED_COLUMNS = ("concurrency", "global_batch", *RATE_COLUMNS)
 _SCALED_COLUMNS = {
     f"{key.removesuffix(own)}_{unit}": (key, factor)
     for own, units in (("_ms", MS_PER_UNIT), ("_bytes", {"mib": 2**20, "gib": 2**30}))
-    for key in PLAIN_TYPES
+    for key in RULES
     for unit, factor in units.items()
     if key.endswith(own) and key not in TIME_COLUMNS and f"_{unit}" != own
 }
@@ -57,17 +56,17 @@ def record_row(row: Row) -> dict[str, Any]:
 
 def _values(row: Row, column: str) -> dict[str, Any]:
     """What one cell gives, by key."""
-    kind, text = PLAIN_TYPES.get(column, str), row.text(column)
+    kind, text = RULES[column].kind if column in RULES else str, row.text(column)
     if column in _SCALED_COLUMNS:
         key, factor = _SCALED_COLUMNS[column]
         if key in row.cells:
             raise GpucastError(f"{key} is given twice, once as {column}.")
         value = row.number(column)
-        return {key: value and PLAIN_TYPES[key](min(value * factor, 2**63))}
-    if column not in PLAIN_TYPES and not column.startswith("env_"):
+        return {key: value and RULES[key].kind(min(value * factor, 2**63))}
+    if column not in RULES and not column.startswith("env_"):
         if _FREE_COLUMN.fullmatch(column):
             return {}
-        hint = suggest(column, [*PLAIN_TYPES, *_SCALED_COLUMNS, *_DERIVED_COLUMNS])
+        hint = suggest(column, [*RULES, *_SCALED_COLUMNS, *_DERIVED_COLUMNS])
         raise GpucastError(f"Unknown column {column!r}.{hint} Start its name with 'note' to have it ignored.")
     if not text or (column == "lora" and is_off(text)):
         return {}
@@ -78,7 +77,7 @@ def _values(row: Row, column: str) -> dict[str, Any]:
     if kind is tuple:  # perhaps as Python prints a list
         return {column: re.findall(r"[^\s,;\[\]()'\"]+", text) if column == "lora_targets" else text.split()}
     if column in CHOICE_COLUMNS:
-        return chosen(column, text)
+        return choice_values(column, text)
     # timm and torchvision name their models in lower case; paths and hub ids keep theirs.
     return {column: text.lower() if column == "model" and _is_library_model(text.lower()) else text}
 
@@ -140,8 +139,8 @@ def check_time(measurement: Measurement, samples_per_s: float | None = None) -> 
     """Refuse a time that cannot be in milliseconds, as far as that shows without building the model."""
     latency_ms, workload = measurement.latency_ms, measurement.workload
     for key in ("latency_ms", "first_token_ms", "token_ms"):
-        if (time_ms := getattr(measurement, key)) is not None and not _RANGE_MS[0] <= time_ms <= _RANGE_MS[1]:
-            raise GpucastError(f"{key} must be from {_RANGE_MS[0]:g} to {_RANGE_MS[1]:g}, not {time_ms}.")
+        if (time_ms := getattr(measurement, key)) is not None:
+            check_number(key, time_ms, *_RANGE_MS)
     if latency_ms is None or measurement.generation:
         return
     rate = 1000 * _samples(workload) / latency_ms
