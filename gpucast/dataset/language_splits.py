@@ -10,8 +10,8 @@ from gpucast.dataset.measurement import Measurement
 from gpucast.dataset.splits import FOLDS, GENERATION_SPLITS, LLM_SPLITS, Indices, fold, is_generation_test_gpu
 from gpucast.errors import check_choice
 
-# These are scored, but left out of the means: a busy cluster, untuned software, and rows whose labels are in doubt.
-EXTRA_SUBSETS = ("playbook-large", "argonne-amd", "aiconfigurator-experts")
+# A busy cluster slowed these runs. They are scored as any others, but say little about a typical one.
+EXTRA_SUBSETS = ("playbook-large",)
 _MOST_PLAYBOOK_NODES = _MOST_PLAYBOOK_TENSOR_DEGREE = 8
 
 

@@ -13,8 +13,8 @@ from gpucast.leaderboard.details import detailed_cases, records_memory
 from gpucast.leaderboard.language import LanguageRows, corpus_with_failures, generation_answer, memory_answer
 from gpucast.leaderboard.methods import OURS
 from gpucast.leaderboard.scores import CHECKPOINT_SPLIT, SplitResult
-from gpucast.leaderboard.store import Answer
-from gpucast.leaderboard.tasks import network_answer, without_measurements
+from gpucast.leaderboard.store import merged
+from gpucast.leaderboard.tasks import network_answer
 from gpucast.training.corpus import Corpus, Progress
 from gpucast.training.generation import generation_cases, generation_questions
 
@@ -33,21 +33,16 @@ def score_checkpoint(predictor: Predictor, corpus: Corpus, generation: Sequence[
     rows = [*corpus.rows, *generation]
     if not any(row.scored_ms or row.first_token_ms for row in rows):
         raise GpucastError("The data holds no timed step to score.")
-    parts = [_step_answer(predictor, corpus)]
+    timed = np.flatnonzero(~np.isnan(corpus.latency_ms))
+    sized = np.flatnonzero(list(map(records_memory, corpus.rows)))
+    parts = [(sized, memory_answer(predictor, corpus.take(sized)))]
+    if timed.size:
+        parts.append(
+            (timed, network_answer(predictor, Corpus([row.blinded() for row in corpus.rows], corpus.graphs), timed))
+        )
     if generation:
-        parts.append(generation_answer(predictor, generation_cases(predictor, generation)))
+        generated = generation_answer(predictor, generation_cases(predictor, generation))
+        parts.append((np.arange(len(corpus), len(rows)), generated))
     run = HeadRun(name="all", train=np.arange(0), test=np.arange(len(rows)))
-    answers = {OURS: {run.name: Answer(*np.concatenate(parts, axis=1))}}
+    answers = {OURS: {run.name: merged(len(rows), parts)}}
     return SplitResult(CHECKPOINT_SPLIT, detailed_cases(rows, [run], every_fit=False), answers, [OURS])
-
-
-def _step_answer(predictor: Predictor, corpus: Corpus) -> Answer:
-    answer = Answer(*np.full((len(Answer._fields), len(corpus)), np.nan))
-    if (timed := np.flatnonzero(~np.isnan(corpus.latency_ms))).size:
-        unmeasured = Corpus(list(map(without_measurements, corpus.rows)), corpus.graphs)
-        for field, values in zip(answer, network_answer(predictor, unmeasured, timed), strict=True):
-            field[timed] = values
-    sized = [index for index, row in enumerate(corpus.rows) if records_memory(row)]
-    for name, values in memory_answer(predictor, corpus.take(sized)).items():
-        getattr(answer, name)[sized] = values
-    return answer

@@ -1,6 +1,6 @@
-"""What is scored beside a run's time: its first token, its memory, whether it fits, and the choice of a layout.
+"""What is scored beside a run's time: its other outputs, whether it fits, and the choice of a layout.
 
-Each is a subset of its own, such as `fms:memory`, so that every figure of the leaderboard is an error in percent.
+Each is a subset of its own, such as `fms:memory`, so that every figure of the leaderboard is in percent.
 """
 
 import math
@@ -12,21 +12,21 @@ import numpy as np
 import pandas as pd
 
 from gpucast import metrics
-from gpucast.dataset.language_splits import EXTRA_SUBSETS, HeadRun, subset_of
-from gpucast.dataset.measurement import Measurement
+from gpucast.dataset.language_splits import HeadRun, subset_of
+from gpucast.dataset.measurement import OUTPUTS, Measurement
 
 
 class Detail(NamedTuple):
     column: str  # of the cases and of the predictions
     title: str
+    measure: str = ""  # the words after its figure, where that is no error of a quantity
 
 
-DETAILS = {
-    "first-token": Detail("first_token_ms", "Error of the time to the first token"),
-    "memory": Detail("allocated_bytes", "Error of the peak allocated memory"),
-    "ran": Detail("fits", "Runs that ran, but are said not to fit"),
-    "oom": Detail("fits", "Runs that ran out of memory, but are said to fit"),
-    "best-layout": Detail("value", "How much slower the layout ranked first ran than the best one measured"),
+SCORED_OUTPUTS = {name: output for name, output in OUTPUTS.items() if output.score}
+DETAILS = {output.score: Detail(name, f"Error of the {output.title}") for name, output in SCORED_OUTPUTS.items()} | {
+    "ran": Detail("fits", "Runs that ran, but are said not to fit", " of those runs"),
+    "oom": Detail("fits", "Runs that ran out of memory, but are said to fit", " of those runs"),
+    "best-layout": Detail("value", "How much slower the layout ranked first ran than the best one measured", " slower"),
 }
 
 
@@ -52,15 +52,25 @@ def detailed_cases(rows: Sequence[Measurement], runs: Sequence[HeadRun], every_f
             "source": [subset_of(row) for row in tested],
             "family": [row.family for row in tested],
             "device": [row.device.name for row in tested],
-            "subsets": [_subsets(row) for row in tested],
+            "subsets": list(map(_subsets, tested, contests)),
             "value": np.array([row.scored_ms for row in tested], float),
-            "first_token_ms": np.array([row.first_token_ms for row in tested], float),
-            "allocated_bytes": np.array([row.peak_allocated_bytes for row in tested], float),
+            **measured_outputs(tested),
             "fits": [float(row.status == "ok") if every_fit or records_memory(row) else math.nan for row in tested],
             "contest": contests,
             "layout": pd.factorize(pd.Series([row.workload for row in tested]))[0],
         }
-    ).assign(subsets=lambda cases: [*map(_with_contest, cases["subsets"], contests)])
+    )
+
+
+def measured_outputs(rows: Sequence[Measurement]) -> dict[str, np.ndarray]:
+    return {name: np.array([getattr(row, name) for row in rows], float) for name in OUTPUTS}
+
+
+def with_details(subsets: list[str], row: Measurement, *others: str) -> list[str]:
+    """Return the subsets of a row's time, and the same ones for each output that it measured and for `others`."""
+    details = [output.score for name, output in SCORED_OUTPUTS.items() if getattr(row, name) is not None]
+    plain = [name for name in subsets if not name.endswith("-speedup")]
+    return subsets + [f"{name}:{detail}" for detail in (*details, *others) for name in plain]
 
 
 def records_memory(row: Measurement) -> bool:
@@ -89,15 +99,9 @@ def layout_scores(cases: pd.DataFrame, predicted: pd.DataFrame) -> list[float]:
     return [len(pair[0]), metrics.mape(*pair), metrics.median_ape(*pair), metrics.within_10(*pair)]
 
 
-def _subsets(row: Measurement) -> list[str]:
-    name = subset_of(row)
-    names = [name] if name in EXTRA_SUBSETS else ["all-rows", name]
-    details = ("first-token", "memory", "oom" if row.status == "oom" else "ran")
-    return [*names, *(f"{name}:{detail}" for detail in details for name in names)]
-
-
-def _with_contest(subsets: list[str], contest: int) -> list[str]:
-    return subsets + [f"{name}:best-layout" for name in subsets if contest >= 0 and not detail_of(name)]
+def _subsets(row: Measurement, contest: int) -> list[str]:
+    verdicts = ["oom" if row.status == "oom" else "ran", *["best-layout"] * (contest >= 0)]
+    return with_details(["all-rows", subset_of(row)], row, *verdicts)
 
 
 def _contests(rows: Sequence[Measurement]) -> list[int]:

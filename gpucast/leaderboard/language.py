@@ -11,15 +11,16 @@ import pandas as pd
 
 from gpucast.dataset.language_splits import HeadRun, may_be_fitted
 from gpucast.dataset.load import load_generation, load_language_training
-from gpucast.dataset.measurement import Measurement
+from gpucast.dataset.measurement import Measurement, range_name
 from gpucast.dataset.splits import GENERATION_SPLITS, LLM_SPLITS, is_generation_test_gpu, spec_sheet_only
 from gpucast.forecast.footprint import Footprints
 from gpucast.gnn.config import Config
 from gpucast.gnn.predictor import Predictor
 from gpucast.leaderboard.methods import Method, own_fit
 from gpucast.leaderboard.store import Answer, save_answer
-from gpucast.leaderboard.tasks import Task, blinded, checked_times, trained_network, without_measurements
+from gpucast.leaderboard.tasks import Task, blinded, checked_times, trained_network
 from gpucast.leaderboard.training_baselines import training_table
+from gpucast.serving.head import TIMES
 from gpucast.training.corpus import Corpus, Progress, build_corpus
 from gpucast.training.fit import with_intervals, with_scaling
 from gpucast.training.generation import (
@@ -31,6 +32,8 @@ from gpucast.training.generation import (
 )
 from gpucast.training.overhead import fit_overhead, memory_cases
 from gpucast.training.schedule import answer_cases, schedule_cases, with_schedule
+
+_MEMORY = "peak_allocated_bytes", "fits"
 
 
 @dataclass(frozen=True)
@@ -82,13 +85,12 @@ def run_head_tasks(
         for run, key in keys.items():
             fitted = with_schedule(predictor, cases.take(run.train))
             step_ms, single_ms, _, uncertainty = answer_cases(fitted, cases.take(run.test))
-            ranges_ms = fitted.ranges_ms(step_ms, uncertainty).T
-            save_answer(
-                key,
-                Answer.of(
-                    step_ms, single_ms, *ranges_ms, **{name: values[run.test] for name, values in memory.items()}
-                ),
-            )
+            times = {
+                "latency_ms": step_ms,
+                "latency_range_ms": fitted.ranges_ms(step_ms, uncertainty),
+                "single_ms": single_ms,
+            }
+            save_answer(key, times | {name: values[run.test] for name, values in memory.items()})
         return
     known = training.where(lambda row: may_be_fitted(row) and not task.run.holds_out(row.device))
     predictor = with_schedule(predictor, schedule_cases(predictor, known))
@@ -99,27 +101,20 @@ def run_head_tasks(
         )
 
 
-def memory_answer(predictor: Predictor, corpus: Corpus) -> dict[str, np.ndarray]:
-    """The fields of an `Answer` that are about memory, for every row."""
+def memory_answer(predictor: Predictor, corpus: Corpus) -> Answer:
     footprints, found = {}, []
     for index, (row, graph) in enumerate(zip(corpus.rows, corpus.graphs, strict=True)):
         if (graph, row.timing) not in footprints:
             footprints[graph, row.timing] = Footprints(corpus.full_graph(index), predictor, row.timing)
         found.append(footprints[graph, row.timing].at(row.device, row.workload))
-    return {name: np.array([getattr(each, name) for each in found], float) for name in ("allocated_bytes", "fits")}
+    return dict(zip(_MEMORY, np.reshape([(each.allocated_bytes, each.fits) for each in found], (-1, 2)).T, strict=True))
 
 
 def generation_answer(predictor: Predictor, cases: GenerationCases) -> Answer:
     timed = answer_generations(predictor, cases)
-    # Which time is scored follows from which were measured, and from none of their values.
-    scored = [
-        (each.token_ms, *each.token_range_ms) if row.token_ms else (each.latency_ms, *each.latency_range_ms)
-        for row, each in zip(cases.rows, timed, strict=True)
-    ]
-    first = [(each.first_token_ms, *each.first_token_range_ms) for each in timed]
-    memory = [(each.memory.peak_allocated_bytes, each.memory.fits) for each in timed]
-    step_ms, *others = np.column_stack([scored, first, memory]).T
-    return Answer.of(step_ms, None, *others)
+    names = [*TIMES, *map(range_name, TIMES)]
+    answer = {name: np.array([getattr(each, name) for each in timed]) for name in names}
+    return answer | {name: np.array([getattr(each.memory, name) for each in timed], float) for name in _MEMORY}
 
 
 def baseline_answer(method: Method, language: LanguageRows, split: str, run: HeadRun) -> Answer:
@@ -127,12 +122,10 @@ def baseline_answer(method: Method, language: LanguageRows, split: str, run: Hea
     if split in GENERATION_SPLITS:
         rows = language.of(split)
         predict = pkgutil.resolve_name(method.code)([rows[index] for index in run.train])
-        first_token_ms, token_ms, latency_ms = predict([without_measurements(rows[index]) for index in run.test])
-        has_token = [bool(rows[index].token_ms) for index in run.test]
-        return Answer.of(np.where(has_token, token_ms, latency_ms), first_token_ms=first_token_ms)
+        return dict(zip(TIMES, predict([rows[index].blinded() for index in run.test]), strict=True))
     train, test = (language.table.iloc[part].reset_index(drop=True) for part in (run.train, run.test))
     fit = own_fit(method.code) if method.kind == "own" else pkgutil.resolve_name(method.code)
-    return Answer.of(checked_times(method, fit(train, train[:0]), test.drop(columns="latency_ms")))
+    return {"latency_ms": checked_times(method, fit(train, train[:0]), test.drop(columns="latency_ms"))}
 
 
 def _unprobed(row: Measurement) -> Measurement:

@@ -112,7 +112,7 @@ def _run_jobs(jobs: list[Job], config: Config, progress: Progress | None) -> Non
 def _loaded(answer: Answer | str) -> Answer:
     if not isinstance(answer, str):
         return answer
-    if stored := load_answer(answer):
+    if (stored := load_answer(answer)) is not None:
         return stored
     raise GpucastError("The cache lost a finished run. Run the same command again.")
 

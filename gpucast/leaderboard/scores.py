@@ -10,13 +10,13 @@ import numpy as np
 import pandas as pd
 
 from gpucast import metrics
-from gpucast.dataset.language_splits import EXTRA_SUBSETS
+from gpucast.dataset.measurement import OUTPUTS, range_name
 from gpucast.dataset.pairing import single_gpu_ms
 from gpucast.dataset.splits import Run
 from gpucast.dataset.subsets import averaged_subsets, is_reported, subsets
-from gpucast.leaderboard.details import DETAILS, detail_of, layout_scores, wrong_share
+from gpucast.leaderboard.details import DETAILS, detail_of, layout_scores, measured_outputs, with_details, wrong_share
 from gpucast.leaderboard.methods import SEVERAL_GPUS
-from gpucast.leaderboard.store import Answer
+from gpucast.leaderboard.store import Answer, merged
 from gpucast.training.corpus import Corpus
 
 SCORES = ("mape", "median_ape", "within_10", "kendall_tau", "coverage_90")
@@ -26,7 +26,6 @@ COLUMNS = (*_KEYS, *SCORES, "seeds", "mape_spread")
 WORST_COLUMNS = ("split", "method", "by", "name", "rows", "mape", "bias")
 CHECKPOINT_SPLIT = "checkpoint"
 
-_INTERVALS = {"value": ["low", "high"], "first_token_ms": ["first_token_low_ms", "first_token_high_ms"]}
 _WORST_SHOWN = 8
 # The error of fewer rows would say little, and would come near to giving away a measurement.
 _LEAST_ROWS_OF_A_GROUP = 3
@@ -40,16 +39,21 @@ class SplitResult:
     methods: list[str]  # those to report; the other answers only mark cases
 
     def predicted(self, method: str) -> pd.DataFrame:
-        """For each case: the scored quantity, its interval, and the speed-up or the fields that `DETAILS` score."""
-        runs = self.cases.groupby("run", sort=False).size()
-        parts = [self.answers[method].get(run) or Answer.of(np.full(rows, np.nan)) for run, rows in runs.items()]
-        whole = Answer(*np.concatenate(parts, axis=1))
-        step_ms, single_ms, low_ms, high_ms, *_ = whole
-        if self.split not in SEVERAL_GPUS:
-            return pd.DataFrame({"value": step_ms, "low": low_ms, "high": high_ms, "speedup": np.nan} | whole._asdict())
-        rates = {"value": step_ms, "low": high_ms, "high": low_ms}
-        table = pd.DataFrame({name: 1000 * self.cases["samples"] / ms for name, ms in rates.items()})
-        return table.assign(speedup=self.cases["replicas"] * single_ms / step_ms)
+        """Tabulate a method's answers. `value` is what the split ranks by, and `X:low` and `X:high` bound column X."""
+        cases, by_run = self.cases, self.cases.groupby("run").indices
+        answer = merged(len(cases), [(by_run[run], own) for run, own in self.answers[method].items()])
+        table = pd.DataFrame({name: answer.get(name, np.nan) for name in (*OUTPUTS, "fits")}, cases.index)
+        for name in OUTPUTS:
+            table[_ends(name)] = answer.get(range_name(name), np.nan)
+        # Which time is scored follows from which were measured, and from none of their values.
+        whole, token = (table[[name, *_ends(name)]].to_numpy() for name in ("latency_ms", "token_ms"))
+        values = np.where(cases[["token_ms"]].notna(), token, whole)
+        table["speedup"] = np.nan
+        if self.split in SEVERAL_GPUS:
+            values = 1000 * cases[["samples"]].to_numpy() / values[:, [0, 2, 1]]
+            table["speedup"] = cases["replicas"] * answer.get("single_ms", np.nan) / table["latency_ms"]
+        table[["value", *_ends("value")]] = values
+        return table
 
 
 def list_cases(corpus: Corpus, split: str, runs: Sequence[Run], roofline_ms: np.ndarray) -> pd.DataFrame:
@@ -65,7 +69,11 @@ def list_cases(corpus: Corpus, split: str, runs: Sequence[Run], roofline_ms: np.
             "device": [row.device.name for row in rows],
             "replicas": [row.workload.replicas for row in rows],
             "samples": [row.workload.batch * row.workload.accumulate * row.workload.replicas for row in rows],
-            "subsets": [subsets(split, *each) for each in zip(owners, rows, roofline_ms[indices], strict=True)],
+            "subsets": [
+                with_details(subsets(split, run, row, ms), row)
+                for run, row, ms in zip(owners, rows, roofline_ms[indices], strict=True)
+            ],
+            **measured_outputs(rows),
         }
     )
     step_ms = corpus.latency_ms[indices]
@@ -131,8 +139,12 @@ def worst_groups(outcome: SplitResult, method: str) -> pd.DataFrame:
 
 def _means(split: str, cases: pd.DataFrame, members: dict[str, np.ndarray]) -> dict[str, list[str]]:
     """The subsets that are means of others, each with those others. One may be a mean of earlier means."""
-    means = averaged_subsets(split, set(cases["source"]) - set(EXTRA_SUBSETS), members)
-    return means | {f"all:{detail}": [f"{name}:{detail}" for name in means["all"]] for detail in DETAILS}
+    means = averaged_subsets(split, set(cases["source"]), members)
+    return means | {
+        f"{mean}:{detail}": [f"{name}:{detail}" for name in parts]
+        for mean, parts in means.items()
+        for detail in DETAILS
+    }
 
 
 def _entered(predicted: pd.DataFrame, members: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -188,8 +200,10 @@ def _figures(cases: pd.DataFrame, predicted: pd.DataFrame, subset: str, rows: np
     return [answered, *scores, _coverage(predicted.iloc[rows], quantity, pair[1])]
 
 
+def _ends(column: str) -> list[str]:
+    return [f"{column}:low", f"{column}:high"]
+
+
 def _coverage(predicted: pd.DataFrame, quantity: str, measured: np.ndarray) -> float:
-    if quantity not in _INTERVALS:
-        return math.nan
-    low, high = predicted[_INTERVALS[quantity]].to_numpy().T
+    low, high = predicted.reindex(columns=_ends(quantity)).to_numpy().T
     return math.nan if np.isnan(low).any() else metrics.coverage(low, high, measured)

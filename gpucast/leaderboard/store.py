@@ -2,10 +2,10 @@
 
 import contextlib
 import hashlib
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import safetensors.numpy
@@ -17,26 +17,18 @@ from gpucast.io.digest import digest
 from gpucast.io.files import cache_dir, write_atomically
 from gpucast.training.corpus import Corpus
 
+# A method's predictions for the test rows of a run, NaN where it has none. The keys are any of `OUTPUTS`, the names of
+# their intervals (of shape [rows, 2]), `fits`, and `single_ms`, which is the same batch per replica on one GPU.
+Answer = dict[str, np.ndarray]
 
-class Answer(NamedTuple):
-    """A method's predictions for the test rows of a run, NaN where it has none."""
 
-    step_ms: np.ndarray  # in generation, the time that is scored
-    single_ms: np.ndarray  # the same batch per replica on one GPU
-    low_ms: np.ndarray
-    high_ms: np.ndarray
-    first_token_ms: np.ndarray
-    first_token_low_ms: np.ndarray
-    first_token_high_ms: np.ndarray
-    allocated_bytes: np.ndarray
-    fits: np.ndarray  # 1 or 0
-
-    @classmethod
-    def of(cls, *leading: ArrayLike | None, **others: ArrayLike) -> "Answer":
-        """An answer with only some of the fields, of which the first is always one."""
-        given = dict(zip(cls._fields, leading, strict=False)) | others
-        unknown = np.full(np.shape(given["step_ms"]), np.nan)  # type: ignore[arg-type]
-        return cls(*(unknown if given.get(name) is None else np.asarray(given[name], float) for name in cls._fields))
+def merged(rows: int, parts: Iterable[tuple[ArrayLike, Answer]]) -> Answer:
+    """Join the answers for some of the rows, each given with the indices of its rows."""
+    whole: Answer = {}
+    for indices, part in parts:
+        for name, values in part.items():
+            whole.setdefault(name, np.full((rows, *np.shape(values)[1:]), np.nan))[np.asarray(indices, int)] = values
+    return whole
 
 
 def entry_path(key: str) -> Path:
@@ -44,13 +36,13 @@ def entry_path(key: str) -> Path:
 
 
 def load_answer(key: str) -> Answer | None:
-    with contextlib.suppress(OSError, SafetensorError, TypeError):
-        return Answer(**safetensors.numpy.load(entry_path(key).read_bytes()))
+    with contextlib.suppress(OSError, SafetensorError):
+        return safetensors.numpy.load(entry_path(key).read_bytes())
     return None
 
 
 def save_answer(key: str, answer: Answer) -> None:
-    arrays = {name: np.ascontiguousarray(values, float) for name, values in answer._asdict().items()}
+    arrays = {name: np.ascontiguousarray(values, float) for name, values in answer.items()}
     write_atomically(entry_path(key), safetensors.numpy.save(arrays))
 
 

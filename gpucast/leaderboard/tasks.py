@@ -11,7 +11,6 @@ import numpy as np
 import pandas as pd
 from filelock import FileLock
 
-from gpucast.dataset.measurement import Measurement
 from gpucast.dataset.published import load_published
 from gpucast.dataset.splits import ORIGIN, UNPROBED, UNSEEN, Run, as_shown
 from gpucast.errors import GpucastError
@@ -29,11 +28,6 @@ from gpucast.training.fit import fit_networks, with_intervals, with_scaling
 from gpucast.training.scoring import answer_rows
 from gpucast.workload import Workload
 
-_MEASURED = (
-    *("latency_ms", "spread_ms", "forward_ms", "backward_ms", "optimizer_ms", "first_token_ms", "token_ms"),
-    *("peak_allocated_bytes", "peak_reserved_bytes", "peak_device_bytes", "max_batch"),
-)
-
 
 class Task(NamedTuple):
     method: Method
@@ -47,12 +41,8 @@ def blinded(corpus: Corpus, run: Run) -> Corpus:
     """Without the test rows' measurements, and without the achieved rates and the names that the run withholds."""
     rows = as_shown(corpus.rows, run)
     for index in run.test:
-        rows[index] = without_measurements(rows[index])
+        rows[index] = rows[index].blinded()
     return Corpus(rows, corpus.graphs)
-
-
-def without_measurements(row: Measurement) -> Measurement:
-    return replace(row, **dict.fromkeys(_MEASURED))  # type: ignore[arg-type]
 
 
 def needs_head(corpus: Corpus, run: Run) -> bool:
@@ -68,7 +58,11 @@ def run_network_tasks(corpus: Corpus, tasks: Sequence[Task], config: Config) -> 
 
 def network_answer(predictor: Predictor, corpus: Corpus, indices: np.ndarray) -> Answer:
     step_ms, single_ms, _, uncertainty = answer_rows(predictor, corpus, indices)
-    return Answer.of(step_ms, single_ms, *predictor.ranges_ms(step_ms, uncertainty).T)
+    return {
+        "latency_ms": step_ms,
+        "latency_range_ms": predictor.ranges_ms(step_ms, uncertainty),
+        "single_ms": single_ms,
+    }
 
 
 def trained_network(corpus: Corpus, task: Task, config: Config) -> Predictor:
@@ -99,7 +93,8 @@ def _answer_run(predictor: Predictor, corpus: Corpus, run: Run, tasks: list[Task
         taught, cases = (scaling_cases(corpus, part, predictor.ensemble) for part in (known, run.test))
         single_ms = answer_rows(predictor, corpus, run.test).single_ms
         for task in baselines:
-            save_answer(task.key, Answer.of(SCALING_BASELINES[task.method.name](taught, cases, single_ms), single_ms))
+            step_ms = SCALING_BASELINES[task.method.name](taught, cases, single_ms)
+            save_answer(task.key, {"latency_ms": step_ms, "single_ms": single_ms})
 
 
 def run_table_tasks(table: pd.DataFrame, tasks: Sequence[Task]) -> None:
@@ -113,7 +108,7 @@ def run_table_tasks(table: pd.DataFrame, tasks: Sequence[Task]) -> None:
         alone = (test["gpus"] == 1).to_numpy()
         step_ms = np.full(len(test), np.nan)
         step_ms[alone] = predict(test[alone].reset_index(drop=True))
-        save_answer(task.key, Answer.of(step_ms))
+        save_answer(task.key, {"latency_ms": step_ms})
 
 
 def own_answer(table: pd.DataFrame, task: Task) -> Answer:
@@ -125,7 +120,8 @@ def own_answer(table: pd.DataFrame, task: Task) -> Answer:
     alone = test.assign(
         **{each.name: each.default for each in keywords_of(Workload, "mesh", "links") if each.name in test}
     )
-    return Answer.of(*(checked_times(task.method, predict, rows) for rows in (test, alone)[: 1 + several]))
+    asked = {"latency_ms": test} | ({"single_ms": alone} if several else {})
+    return {name: checked_times(task.method, predict, rows) for name, rows in asked.items()}
 
 
 def checked_times(method: Method, predict: Predict, rows: pd.DataFrame) -> np.ndarray:
@@ -142,7 +138,7 @@ def checked_times(method: Method, predict: Predict, rows: pd.DataFrame) -> np.nd
 def published_answer(corpus: Corpus, task: Task) -> Answer:
     rows = [corpus.rows[index] for index in task.run.test]
     times_ms = load_published()[task.method.code] if any(row.table.startswith("label/") for row in rows) else {}
-    return Answer.of(np.array([times_ms.get(row.table, np.nan) for row in rows]))
+    return {"latency_ms": np.array([times_ms.get(row.table, np.nan) for row in rows])}
 
 
 def _part(table: pd.DataFrame, run: Run, indices: np.ndarray) -> pd.DataFrame:

@@ -5,6 +5,7 @@ import re
 
 import pandas as pd
 
+from gpucast.leaderboard.details import DETAILS, detail_of
 from gpucast.leaderboard.methods import OURS
 from gpucast.leaderboard.scores import CHECKPOINT_SPLIT
 
@@ -25,9 +26,9 @@ _HEADLINES = (
     ("Speed-up above 8 GPUs", "scale", "all-speedup"),
     ("LLM training: a new model size", "llm-model", "all"),
     ("LLM training: peak memory", "llm-model", "all-rows:memory"),
-    ("LLM training: ran, but said not to fit", "llm-model", "all:ran"),
-    ("LLM training: ran out of memory, but said to fit", "llm-model", "all-rows:oom"),
-    ("LLM training: time lost by our best layout", "llm-model", "all-rows:best-layout"),
+    ("LLM training: how many runs that ran are said not to fit", "llm-model", "all:ran"),
+    ("LLM training: how many runs that ran out of memory are said to fit", "llm-model", "all-rows:oom"),
+    ("LLM training: the layout ranked first, against the best one measured", "llm-model", "all-rows:best-layout"),
     ("LLM training: a new framework and cluster", "llm-source", "all"),
     ("Generation: a new model", "generation-model", "all"),
     ("Generation: time to the first token", "generation-model", "all-rows:first-token"),
@@ -63,8 +64,10 @@ def headline_cells(scores: pd.DataFrame) -> list[list[str]]:
     lines = []
     for title, both in headlines(scores):
         means = [_cells(rows.set_index("method")) for _, rows in both.groupby("subset", sort=False)]
-        cells = (" / ".join(filter(None, each)) or "-" for each in zip(*means, strict=True))
-        lines.append([title, *cells, f"{both['split'].iloc[0]}, {both['subset'].iloc[0]}"])
+        ours, *cells = (" / ".join(filter(None, each)) or "-" for each in zip(*means, strict=True))
+        split, subset = both[["split", "subset"]].iloc[0]
+        measure = DETAILS[detail].measure if (detail := detail_of(subset)) and ours != "-" else ""
+        lines.append([title, ours + measure, *cells, f"{split}, {subset}"])
     return lines
 
 

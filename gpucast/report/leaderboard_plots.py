@@ -8,12 +8,12 @@ from matplotlib.axes import Axes
 
 from gpucast.dataset.splits import GPU_SPLITS
 from gpucast.io.printable import printable
+from gpucast.leaderboard.details import SCORED_OUTPUTS
 from gpucast.leaderboard.methods import OURS, SEVERAL_GPUS
 from gpucast.leaderboard.scores import SplitResult
 from gpucast.report.labels import plain_ticks
 from gpucast.report.page import COLOURS, figure_bytes, new_figure
 
-_DETAIL_UNITS = {"first_token_ms": ("first token (ms)", 1), "allocated_bytes": ("peak memory (GiB)", 2**30)}
 _MARKERS = "o^s"
 _MOST_BARS = 5
 _MOST_LEGEND_ENTRIES = 14
@@ -23,19 +23,20 @@ _TITLE_COLUMNS = 26  # the layout makes no room for a title that is wider than i
 def scatter_png(outcome: SplitResult, method: str) -> bytes:
     """Predicted against measured, beside the same rows' errors or, on several GPUs, their speed-ups.
 
-    A second row has the first token and the memory, where they were measured and predicted.
+    Further rows have the other outputs, where they were measured and predicted.
     """
     cases, predicted = outcome.cases, outcome.predicted(method)
     several = outcome.split in SEVERAL_GPUS
     by_device = outcome.split in (*GPU_SPLITS, "neusight", "generation-gpu")
     groups = cases["device" if by_device else "source"]
-    details = [name for name in _DETAIL_UNITS if name in cases and (cases[name] * predicted[name]).notna().any()]
+    details = [name for name in SCORED_OUTPUTS if (cases[name] * predicted[name]).notna().any()]
     unit = "throughput (samples/s)" if several else "time (ms)"
-    rows = 2 if details else 1
+    rows = 1 + (len(details) + 1) // 2
     with new_figure(10, 4.2 * rows) as figure:
         left, right = figure.add_subplot(rows, 2, 1), figure.add_subplot(rows, 2, 2)
         for place, name in enumerate(details, 3):
-            quantity, size = _DETAIL_UNITS[name]
+            output = SCORED_OUTPUTS[name]
+            quantity, size = f"{output.title} ({output.unit})", output.scale
             _against(figure.add_subplot(rows, 2, place), cases[name] / size, predicted[name] / size, groups, quantity)
         _against(left, cases["value"], predicted["value"], groups, unit)
         if several:

@@ -73,8 +73,8 @@ def test_no_answer_changes_with_a_test_rows_measurements(seen, split):
     assert {"gnn", "trees"} < set(before.answers)
     assert not np.allclose(before.predicted("gnn")["value"], after.predicted("gnn")["value"])
     for method, answers in before.answers.items():
-        assert np.isfinite(answers[tested.name].step_ms).all()
-        np.testing.assert_array_equal(answers[tested.name], after.answers[method][tested.name], method)
+        assert np.isfinite(answers[tested.name]["latency_ms"]).all()
+        np.testing.assert_equal(answers[tested.name], after.answers[method][tested.name], method)
 
 
 def test_the_rule_of_thumb_needs_no_network():

@@ -129,8 +129,8 @@ def test_no_answer_changes_with_a_test_rows_measured_time(seen, monkeypatch, tmp
     assert len(before.answers) == methods
     assert not np.allclose(before.cases["value"], after.cases["value"])
     for method, answers in before.answers.items():
-        assert np.isfinite(answers[tested.name].step_ms).all()
-        np.testing.assert_array_equal(answers[tested.name], after.answers[method][tested.name], method)
+        assert np.isfinite(answers[tested.name]["latency_ms"]).all()
+        np.testing.assert_equal(answers[tested.name], after.answers[method][tested.name], method)
 
 
 def test_finished_runs_are_kept_until_their_data_or_settings_change(seen):

@@ -11,7 +11,6 @@ from gpucast.dataset.load import load_measurements
 from gpucast.dataset.splits import split_runs
 from gpucast.leaderboard.methods import find_methods
 from gpucast.leaderboard.scores import SplitResult, list_cases, mean_scores, score, worst_groups
-from gpucast.leaderboard.store import Answer
 from gpucast.leaderboard.tasks import Task, published_answer
 from gpucast.training.corpus import Corpus
 
@@ -24,8 +23,10 @@ def outcome_of(split, rows, roofline_ms=0.0, absent=(), **answers):
     """Each answer is given for all the rows, and the runs take their own."""
     runs = split_runs(split, rows)
     cases = list_cases(Corpus(rows, []), split, runs, np.zeros(len(rows)) + roofline_ms)
-    whole = {name: each if isinstance(each, Answer) else Answer.of(np.array(each)) for name, each in answers.items()}
-    parts = {name: {run.name: Answer(*np.array(each)[:, run.test]) for run in runs} for name, each in whole.items()}
+    whole = {name: each if isinstance(each, dict) else {"latency_ms": np.array(each)} for name, each in answers.items()}
+    parts = {
+        name: {run.name: {key: each[key][run.test] for key in each} for run in runs} for name, each in whole.items()
+    }
     return SplitResult(split, cases, parts, [*answers, *absent])
 
 
@@ -93,7 +94,11 @@ def test_a_method_that_ran_on_fold_one_has_only_its_subsets():
 def test_several_gpus_are_scored_by_throughput_and_speed_up():
     rows = [row("a", 100), row("a", 200, gpus=16), row("a", 400, gpus=16, number=1), row("a", 1, "L4", number=2)]
     step_ms = np.array([0, 160, 800, 0.0])
-    scores = scores_of("scale", rows, gnn=Answer.of(step_ms, np.full(4, 120.0), step_ms * 0.7, step_ms * 1.3))
+    scores = scores_of(
+        "scale",
+        rows,
+        gnn={"latency_ms": step_ms, "single_ms": np.full(4, 120.0), "latency_range_ms": np.outer(step_ms, [0.7, 1.3])},
+    )
     assert scores.loc["a", "gnn"][["rows", "mape", "coverage_90"]].tolist() == pytest.approx([2, (25 + 50) / 2, 50])
     # The speed-ups are 16 * 120 / 160 against 16 * 100 / 200. The other row has no partner on one GPU.
     assert scores.loc["a-speedup", "gnn"][["rows", "mape"]].tolist() == pytest.approx([1, 50])
