@@ -118,7 +118,10 @@ def rules_of(schema: type) -> dict[str, Rule]:
     """Return the rule for each field of the dataclass `schema`, by its name."""
     return {
         item.name: (Keyword if "help" in item.metadata else Rule).of(
-            item.name, item.type, default=item.default, **item.metadata
+            item.name,
+            item.type,
+            default=item.default,
+            **{key: value for key, value in item.metadata.items() if key != "measured"},  # that says how it is scored
         )
         for item in fields(schema)
     }
