@@ -105,26 +105,23 @@ class Keyword(Rule):
 
 def bounded(least: float, most: float, unit: str = "", *, default: Any = MISSING, or_zero: bool = False) -> Any:
     """Return a dataclass field for a number from `least` to `most`. The arguments are fields of its `Rule`."""
-    return field(default=default, metadata={"least": least, "most": most, "unit": unit, "or_zero": or_zero})
+    return field(default=default, metadata={"rule": {"least": least, "most": most, "unit": unit, "or_zero": or_zero}})
 
 
 def keyword(default: Any, help: str, *, affects: Affects, **limits: Any) -> Any:
     """Return a dataclass field that is a `Keyword`. `limits` are further fields of its `Rule`."""
-    return field(default=default, metadata={"help": help, "affects": affects, **limits})
+    return field(default=default, metadata={"rule": {"help": help, "affects": affects, **limits}})
 
 
 @cache
 def rules_of(schema: type) -> dict[str, Rule]:
     """Return the rule for each field of the dataclass `schema`, by its name."""
-    return {
-        item.name: (Keyword if "help" in item.metadata else Rule).of(
-            item.name,
-            item.type,
-            default=item.default,
-            **{key: value for key, value in item.metadata.items() if key != "measured"},  # that says how it is scored
-        )
-        for item in fields(schema)
-    }
+    rules = {}
+    for item in fields(schema):
+        declared = item.metadata.get("rule", {})
+        kind = Keyword if "help" in declared else Rule
+        rules[item.name] = kind.of(item.name, item.type, default=item.default, **declared)
+    return rules
 
 
 @cache

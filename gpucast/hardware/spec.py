@@ -4,7 +4,7 @@ import json
 import re
 import zlib
 from collections.abc import Mapping
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +12,12 @@ from gpucast.errors import GpucastError, check_version
 from gpucast.hardware.designs import DESIGNS, low_bit_rates, nearest_design
 from gpucast.hardware.device import Device
 from gpucast.io.settings import read_settings, with_plain_keys
-from gpucast.schema import validated
+from gpucast.schema import rules_of, validated
 
 SPEC_VERSION = 1
 
 _VENDORS = {"nvidia": "NVIDIA", "amd": "AMD", "cpu": "CPU"}
-_MOST = {item.name: item.metadata.get("most", 0) for item in fields(Device)}
+_MOST = {name: rule.most for name, rule in rules_of(Device).items()}
 _LOW_BIT_RATES = ("fp8_tflops", "int8_tops", "fp4_tflops")
 _ACHIEVED = tuple(key for key in _MOST if key.startswith("achieved_"))
 # What tells one device from another. Checkpoints store the mark that is made from these, so the list stays as it is.

@@ -2,10 +2,12 @@
 
 import ast
 import hashlib
+import os
 import re
+import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cache
-from importlib import metadata
 from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1]
@@ -34,7 +36,7 @@ def code_digest(
         _meaning(path.read_text("utf-8")) if ignore_comments and path.suffix == ".py" else path.read_bytes()
         for path in paths
     )
-    return digest(*contents, [_version(name) for name in libraries])
+    return digest(*contents, _installed(libraries))
 
 
 def imported_files(*modules: str) -> list[str]:
@@ -51,16 +53,23 @@ def imported_files(*modules: str) -> list[str]:
 
 
 def _files(place: str) -> list[Path]:
-    """A file that has moved is still listed, so that reading it fails and the move cannot go unseen."""
+    """List the code at a place. One that has moved is still listed, so that reading it fails and the move is seen."""
     path = PACKAGE / place
     return list(path.rglob("*.py")) if path.is_dir() else [path]
 
 
-def _version(distribution: str) -> str | None:
-    try:
-        return metadata.version(distribution)
-    except metadata.PackageNotFoundError:
-        return None
+def _installed(libraries: Iterable[str]) -> list[str]:
+    """Return the names of the libraries' metadata folders, which hold their versions.
+
+    Importing `importlib.metadata` and parsing those folders would take a tenth of a cached prediction's time.
+    """
+    prefixes = tuple(f"{name.replace('-', '_')}-" for name in libraries)
+    found = set()
+    for folder in sys.path:
+        with suppress(OSError):
+            names = os.listdir(folder or ".")  # noqa: PTH208 (making a path of each name takes longer than the rest)
+            found |= {name for name in names if name.startswith(prefixes) and name.endswith("-info")}
+    return sorted(found)
 
 
 @cache

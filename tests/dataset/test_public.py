@@ -46,9 +46,10 @@ def test_a_damaged_entry_is_rebuilt(source, tmp_path, damage):
     assert (public.load_source(source).records(), source.read.calls) == (first.records(), 2)
 
 
-def test_a_library_upgrade_rebuilds(source, monkeypatch):
+def test_a_library_upgrade_rebuilds(source, monkeypatch, tmp_path):
     public.load_source(source)
-    monkeypatch.setattr("importlib.metadata.version", lambda library: "99")
+    (tmp_path / "timm-99.dist-info").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
     public.load_source(source)
     assert source.read.calls == 2
 

@@ -122,7 +122,8 @@ def test_a_hit_returns_the_same_graph_and_imports_no_library(folder):
 
 def test_a_library_upgrade_misses(folder, monkeypatch):
     build_graph(SMALL, Workload())
-    monkeypatch.setattr("importlib.metadata.version", lambda _: "99")
+    (folder / "site" / "timm-99.dist-info").mkdir(parents=True)
+    monkeypatch.syspath_prepend(folder / "site")
     monkeypatch.setattr(build, "environment_key", build.environment_key.__wrapped__)
     build_graph(SMALL, Workload())
     assert len(list(folder.rglob("*.z"))) == 2
