@@ -29,12 +29,12 @@ class PinnedFile:
 
     @property
     def address(self) -> str:
-        """Where the file lies under the origin or a mirror."""
+        """This is the file's path under the origin or a mirror."""
         return f"{self.repository}/{self.commit}/{self.name}"
 
     @property
     def path(self) -> Path:
-        """Where `fetch` leaves it. The checksum is its name, since some addresses are too long for Windows."""
+        """`fetch` leaves the file here. The checksum is its name, since some addresses are too long for Windows."""
         return cache_dir() / "downloads" / f"{self.sha256[:32]}{Path(self.name).suffix}"
 
     def csv_rows(self) -> list[dict[str, str]]:

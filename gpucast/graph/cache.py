@@ -45,7 +45,7 @@ def encode(graph: Graph) -> bytes:
 
 
 def decode(content: bytes) -> Graph:
-    """zlib's checksum catches a damaged file."""
+    """Return the graph that `encode` stored. zlib's checksum catches a damaged file."""
     try:
         fields = json.loads(zlib.decompress(content))
         check_version(fields["version"], VERSION, "The graph")

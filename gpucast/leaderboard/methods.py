@@ -32,7 +32,7 @@ class Method:
     splits: tuple[str, ...]
     code: str = ""  # `module:function` of a table, language or own method; a published method's column
     costly: bool = False  # it runs on fold 1 alone
-    picky: bool = False  # it answers only some cases, on which every other method is scored too
+    has_gaps: bool = False  # it answers only some cases, on which every other method is scored too
 
     def enters(self, split: str, run_name: str) -> bool:
         return split in self.splits and (run_name == "fold1" or not self.costly)
@@ -52,7 +52,7 @@ def _language(name: str, code: str, about: str, splits: tuple[str, ...]) -> Meth
 
 def _published(column: str, about: str) -> Method:
     name = f"{column}-published"
-    return Method(name=name, about=about, kind="published", splits=("neusight",), code=column, picky=True)
+    return Method(name=name, about=about, kind="published", splits=("neusight",), code=column, has_gaps=True)
 
 
 # A name stands more than once where one method has a form for each kind of split.
@@ -85,7 +85,7 @@ METHODS = (
         kind="table",
         splits=("gpu", "gpu-probed"),
         code="gpucast.leaderboard.habitat:habitat",
-        picky=True,
+        has_gaps=True,
     ),
     _table("convmeter", "linear:convmeter", "ConvMeter-style: linear in the layers' FLOPs, inputs and outputs."),
     _scaling("convmeter", "On several GPUs, the network's one-GPU time plus its linear update term."),

@@ -58,8 +58,8 @@ def run_splits(
     if not any(tested.values()):
         raise GpucastError(f"The data has no rows to train on and rows to test on for the split {' or '.join(splits)}.")
     plan = Plan(corpus, evaluation_recipe(config))
-    # The picky methods are cheap, and their cases are subsets for the others.
-    entrants = [*methods, *(method for method in METHODS if method.picky and method not in methods)]
+    # The methods with gaps are cheap, and their cases are subsets for the others.
+    entrants = [*methods, *(method for method in METHODS if method.has_gaps and method not in methods)]
     # For each split, method and run: the answer, or its key in the cache.
     found: dict[str, dict[str, dict[str, Answer | str]]] = {split: defaultdict(dict) for split in splits}
     tasks, head_jobs = [], []

@@ -68,7 +68,7 @@ def explanation_page(
 
 
 def _operators(forecast: Forecast, workload: Workload) -> tuple[list[Point], float]:
-    """A point for each distinct kernel with FLOPs, and the share of one GPU's kernels that they take."""
+    """Return a point for each distinct kernel with FLOPs, and the share of one GPU's kernels that they take."""
     graph, step, (_, batch) = forecast.graph, forecast.step, workload.pipeline_batches
     kernel_of = [node.kernel for node in graph.nodes]
     calls = np.bincount(kernel_of, minlength=len(graph.kernels))

@@ -69,6 +69,6 @@ def figure_bytes(figure: Figure, suffix: str) -> bytes:
 
 
 def inline_figure(figure: Figure, description: str) -> Markup:
-    """An <img> that holds the figure as SVG. Unlike inline SVG, it cannot clash with the page's ids or run code."""
+    """Return an <img> that holds the figure as SVG. Unlike inline SVG, it cannot clash with ids or run code."""
     encoded = base64.b64encode(figure_bytes(figure, ".svg")).decode()
     return Markup('<img alt="{}" src="data:image/svg+xml;base64,{}">').format(description, encoded)

@@ -63,7 +63,7 @@ def tree_table(root: TreeRow, columns: TreeColumns) -> str:
 
 
 def amount(value: float | None) -> str:
-    """Three digits and a decimal prefix, or nothing for zero."""
+    """Return the value in three digits with a decimal prefix, or nothing for zero."""
     if not value:
         return ""
     for prefix in ("", "k", "M", "G", "T", "P"):

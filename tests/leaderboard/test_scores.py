@@ -50,12 +50,12 @@ def test_all_and_groups_are_plain_means():
 
 
 def test_a_chip_counts_once_and_so_does_each_of_its_sources():
-    scores = scores_of("gpu", ROWS, 10, gnn=[11, 26, 40, 50, 1], picky=[10, np.nan, 40, 100, 1])["mape"]
+    scores = scores_of("gpu", ROWS, 10, gnn=[11, 26, 40, 50, 1], has_gaps=[10, np.nan, 40, 100, 1])["mape"]
     assert scores["t4-device-bound", "gnn"] == pytest.approx((10 + 30 + 50) / 3)
     assert scores["chip-t4-device-bound", "gnn"] == pytest.approx((20 + 50) / 2)
     assert scores["chips-device-bound", "gnn"] == pytest.approx((35 + 0) / 2)
-    assert np.isnan(scores["chips-device-bound", "picky"])
-    assert scores["chips-device-bound-picky-cases", "gnn"] == pytest.approx((30 + 0) / 2)
+    assert np.isnan(scores["chips-device-bound", "has_gaps"])
+    assert scores["chips-device-bound-has_gaps-cases", "gnn"] == pytest.approx((30 + 0) / 2)
 
 
 def test_seeds_give_a_mean_and_a_spread():
@@ -65,11 +65,11 @@ def test_seeds_give_a_mean_and_a_spread():
 
 
 def test_a_partial_method_is_scored_only_beside_the_others_on_its_own_cases():
-    scores = scores_of("gpu", ROWS, gnn=[11, 30, 44, 100, 1], picky=[10, np.nan, 40, 100, 1], absent=["ring"])
-    assert scores.loc["a", "picky"]["rows"] == 2
-    assert scores.loc[[("a", "picky"), ("all", "picky"), ("all", "ring")], "mape"].isna().all()
-    assert scores.loc["a-picky-cases", "mape"].to_dict() == pytest.approx({"gnn": 10, "picky": 0})
-    assert scores.loc["all-picky-cases", "mape"].to_dict() == pytest.approx({"gnn": 5, "picky": 0})
+    scores = scores_of("gpu", ROWS, gnn=[11, 30, 44, 100, 1], has_gaps=[10, np.nan, 40, 100, 1], absent=["ring"])
+    assert scores.loc["a", "has_gaps"]["rows"] == 2
+    assert scores.loc[[("a", "has_gaps"), ("all", "has_gaps"), ("all", "ring")], "mape"].isna().all()
+    assert scores.loc["a-has_gaps-cases", "mape"].to_dict() == pytest.approx({"gnn": 10, "has_gaps": 0})
+    assert scores.loc["all-has_gaps-cases", "mape"].to_dict() == pytest.approx({"gnn": 5, "has_gaps": 0})
     assert scores.loc["all", "ring"]["rows"] == 0
 
 

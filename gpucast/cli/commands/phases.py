@@ -26,8 +26,7 @@ def command(
     """Show each phase of a recorded run: its time, what it used, and what limits it."""
     from gpucast.recorder.analysis import filter_tree, group_phases, phase_rows, phase_tree
     from gpucast.recorder.reader import read_run
-    from gpucast.report.phases import phases_table
-    from gpucast.report.trace import chrome_trace
+    from gpucast.report.phases import chrome_trace, phases_table
 
     if depth is not None:
         check_count("depth", depth, MAX_LEVELS)
