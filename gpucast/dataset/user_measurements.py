@@ -119,6 +119,8 @@ def _measurement(
     row: dict[str, Any], device: Device | None, place: str, samples_per_s: float | None = None
 ) -> Measurement:
     measurement = from_row(row, device)
+    if measurement.generation and not row.get("precision") and not measurement.device.bf16_tflops:
+        measurement = from_row(row | {"precision": "fp16"}, device)  # as `predict_generation` assumes there
     sizes = (measurement.peak_allocated_bytes, measurement.peak_device_bytes)
     if measurement.status == "ok" and not any((measurement.scored_ms, measurement.first_token_ms, *sizes)):
         raise GpucastError("The row has no time. Fill it in, give a status such as oom, or remove the row.")

@@ -3,16 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from gpucast.dataset.measurement import OUTPUTS
 from gpucast.errors import GpucastError
-from gpucast.factors import Origins, kind_of
+from gpucast.factors import Factors, Origins, kind_of
 from gpucast.generation import Generation
 from gpucast.gnn.encode import encode
-from gpucast.gnn.intervals import Reasons, Uncertainty, agreeing_with_parts, origins_of
+from gpucast.gnn.intervals import Reasons, Uncertainty, agreeing_with_parts, by_answer, ranges
 from gpucast.gnn.part_times import COLUMNS, call_times, node_setting
 from gpucast.gnn.predictor import Predictor
 from gpucast.gnn.setting import Setting
@@ -23,7 +24,6 @@ from gpucast.hardware.device import Device
 from gpucast.parallel.collectives import Ring, to_columns
 from gpucast.serving.caveats import check_lengths, generation_warnings
 from gpucast.serving.head import (
-    TIMES,
     Columns,
     GenerationHead,
     GenerationTimes,
@@ -36,6 +36,9 @@ from gpucast.serving.model import GenerativeModel
 from gpucast.serving.plan import Plan, Step, plan_generation
 from gpucast.serving.rank import Rank
 from gpucast.workload import Timing, Workload
+
+HEAD_OUTPUTS = tuple(name for name in GenerationTimes._fields if name in OUTPUTS)
+_TOKEN_PARTS = "kernels", "communication", "host", "prefills"
 
 
 class GenerationQuestion(NamedTuple):
@@ -57,9 +60,7 @@ class TimedGeneration(NamedTuple):
     first_token_ms: float  # in waves, that of the first
     token_ms: float
     latency_ms: float  # of the whole batch, or of one request at a steady concurrency
-    first_token_range_ms: tuple[float, float]
-    token_range_ms: tuple[float, float]
-    latency_range_ms: tuple[float, float]
+    outputs: dict[str, Any]  # these three and any other that the head gives, with their intervals, by field name
     tokens_per_s: float  # output tokens, of all requests and GPUs
     token_parts_ms: dict[str, float]  # kernels, communication, host and prefills
     limit: str  # memory, compute, host, communication or prefills
@@ -173,13 +174,13 @@ def head_times(head: GenerationHead, inputs: HeadInputs, origins: Sequence[Origi
 
 def uncertainties(
     head: GenerationHead, inputs: HeadInputs, origins: Sequence[Origins], times: GenerationTimes
-) -> dict[str, list[Uncertainty]]:
-    """Return what decides the intervals of each of `TIMES`, for each question."""
+) -> list[Uncertainty]:
+    """Return what decides the intervals of each question."""
     steps, plans = inputs.columns
     systems = {name for name in head.factors.terms if kind_of(name) in ("system", "calibration")}
     crowded = np.maximum(plans["peers"] / (plans["peers"] + 8), plans["in_waves"] + plans["waiting"] > 0)
     shares = np.sqrt([times.host_ms / times.token_ms, times.communication_ms / times.token_ms, crowded]).T.tolist()
-    found: dict[str, list[Uncertainty]] = {time: [] for time in TIMES}
+    found = []
     for index, ((rank, setting, generation), own) in enumerate(zip(inputs.questions, origins, strict=True)):
         (host_bound, communication, crowded), unknown = shares[index], systems.isdisjoint(own)
         reasons = Reasons(
@@ -192,17 +193,17 @@ def uncertainties(
             unknown_host_bound=host_bound * (unknown and not setting.workload.host_is_given),
             unmeasured_device=unknown and setting.device.name not in head.measured,
         )
-        calibration = calibration_origin(setting.device.name, generation.engine)
-        for time in TIMES:
-            found[time].append(Uncertainty(origins_of(time, calibration=calibration), reasons))
+        found.append(Uncertainty(reasons, calibration_origin(setting.device.name, generation.engine)))
     return found
 
 
-def _ranges_ms(predictor: Predictor, times: GenerationTimes, found: dict[str, list[Uncertainty]]) -> list[np.ndarray]:
-    """The intervals of `TIMES`. What follows the first token is as uncertain as the time per token."""
-    first, token, whole = (predictor.ranges_ms(getattr(times, time), found[time]) for time in TIMES)
-    rest = token * ((times.latency_ms - times.first_token_ms) / times.token_ms)[:, None]
-    return [first, token, agreeing_with_parts(whole, first, rest)]
+def _outputs(intervals: Factors, times: GenerationTimes, found: list[Uncertainty]) -> list[dict[str, Any]]:
+    values = {name: getattr(times, name) for name in HEAD_OUTPUTS}
+    ends = {name: ranges(intervals, values[name], found, name) for name in values if OUTPUTS[name].has_interval}
+    # What follows the first token is as uncertain as the time per token.
+    rest = ends["token_ms"] * ((times.latency_ms - times.first_token_ms) / times.token_ms)[:, None]
+    ends["latency_ms"] = agreeing_with_parts(ends["latency_ms"], ends["first_token_ms"], rest)
+    return by_answer(values, ends)
 
 
 def head_answers(predictor: Predictor, inputs: HeadInputs) -> list[TimedGeneration]:
@@ -210,25 +211,21 @@ def head_answers(predictor: Predictor, inputs: HeadInputs) -> list[TimedGenerati
     head = predictor.generation
     origins = [head_origins(head, each) for each in inputs.questions]
     times = head_times(head, inputs, origins)
-    ranges = [each.tolist() for each in _ranges_ms(predictor, times, uncertainties(head, inputs, origins, times))]
-    steps = inputs.columns.steps
-    is_compute_bound = (steps["products"][0] > 0.5 * times.kernels_ms).tolist()
+    outputs = _outputs(predictor.intervals, times, uncertainties(head, inputs, origins, times))
+    is_compute_bound = (inputs.columns.steps["products"][0] > 0.5 * times.kernels_ms).tolist()
+    parts_ms = np.array([getattr(times, f"{part}_ms") for part in _TOKEN_PARTS]).T.tolist()
     answers = []
-    for index, (first_ms, token_ms, latency_ms, *parts_ms) in enumerate(np.array(times).T.tolist()):
-        question, memory, plan = inputs.questions[index], inputs.memories[index], inputs.plans[index]
-        rank, setting, generation = question
-        parts = dict(zip(("kernels", "communication", "host", "prefills"), parts_ms, strict=True))
-        first_range_ms, token_range_ms, latency_range_ms = (tuple(each[index]) for each in ranges)
+    for index, own in enumerate(outputs):
+        (rank, setting, generation), memory, plan = inputs.questions[index], inputs.memories[index], inputs.plans[index]
+        parts = dict(zip(_TOKEN_PARTS, parts_ms[index], strict=True))
         largest = max(parts, key=parts.__getitem__)
         answers.append(
             TimedGeneration(
-                first_ms,
-                token_ms,
-                latency_ms,
-                first_range_ms,
-                token_range_ms,
-                latency_range_ms,
-                tokens_per_s=1000 * setting.workload.batch * generation.output_tokens / latency_ms,
+                first_token_ms=own["first_token_ms"],
+                token_ms=own["token_ms"],
+                latency_ms=own["latency_ms"],
+                outputs=own,
+                tokens_per_s=1000 * setting.workload.batch * generation.output_tokens / own["latency_ms"],
                 token_parts_ms=parts,
                 limit=largest if largest != "kernels" else "compute" if is_compute_bound[index] else "memory",
                 memory=memory,

@@ -6,10 +6,11 @@ The weights are factors. An answer's origins choose them: its output, whether it
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpucast.dataset.measurement import range_name
 from gpucast.factors import Factor, Factors, Origins
 
 COVERAGE = 0.9
@@ -35,18 +36,22 @@ class Reasons(NamedTuple):
 
 
 class Uncertainty(NamedTuple):
-    """All that decides the interval of one output of one answer."""
+    """All that decides the intervals of one answer's outputs."""
 
-    origins: Origins
     reasons: Reasons
+    calibration: str = ""  # the origin of the user's terms for the answer, whether or not there are any
+    others: Origins = ()
+
+    def origins(self, output: str) -> Origins:
+        return origins_of(output, *self.others, calibration=self.calibration)
 
 
 def origins_of(output: str, *others: str, calibration: str = "") -> Origins:
-    """Return the origins of an output's interval. `calibration` is the origin of the user's terms for the answer."""
+    """Return the origins of an output's interval."""
     return (f"output/{output}", *others, *[f"{calibration}/{output}"] * bool(calibration))
 
 
-STEP = "step_ms"
+STEP = "step_ms"  # the output `latency_ms` of a step, which has other weights than that of a request
 # A step that divides the model or its state runs in some framework, whose own costs are known only for a source.
 DIVIDED = KNOWN_SOURCE, UNKNOWN_SOURCE = "divided/known-source", "divided/unknown-source"
 _FIRST_TOKEN, *_ = _GENERATED = "output/first_token_ms", "output/token_ms", "output/latency_ms"
@@ -78,13 +83,22 @@ WEIGHTS = {
 _ONLY_SLOWER = np.array([name == "split_in_cluster" for name in Reasons._fields])
 
 
-def ranges(intervals: Factors, values: np.ndarray, uncertainties: Sequence[Uncertainty]) -> np.ndarray:
+def ranges(
+    intervals: Factors, values: np.ndarray, uncertainties: Sequence[Uncertainty], output: str = STEP
+) -> np.ndarray:
     """Return the ends of each value's interval, as an array of shape [values, 2]."""
-    weights = intervals.values([each.origins for each in uncertainties])
+    weights = intervals.values([each.origins(output) for each in uncertainties])
     reasons = np.reshape([each.reasons for each in uncertainties], (-1, len(Reasons._fields)))
     parts = reasons * np.column_stack([weights[name] for name in Reasons._fields])
     below, above = np.linalg.norm(parts[:, ~_ONLY_SLOWER], axis=1), np.linalg.norm(parts, axis=1)
     return values[:, None] * np.exp(np.column_stack([-below, above]))
+
+
+def by_answer(values: dict[str, np.ndarray], ends: dict[str, np.ndarray]) -> list[dict[str, Any]]:
+    """Turn the columns of outputs, and those of their intervals, into each answer's fields."""
+    columns = {name: own.tolist() for name, own in values.items()}
+    columns |= {range_name(name): list(map(tuple, own.tolist())) for name, own in ends.items()}
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
 def agreeing_with_parts(whole: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 from gpucast.factors import Factors
 from gpucast.gnn.config import Config
 from gpucast.gnn.ensemble import Ensemble
-from gpucast.gnn.intervals import KNOWN_SOURCE, STEP, UNKNOWN_SOURCE, WEIGHTS, Reasons, Uncertainty, origins_of, ranges
+from gpucast.gnn.intervals import KNOWN_SOURCE, UNKNOWN_SOURCE, WEIGHTS, Reasons, Uncertainty, ranges
 from gpucast.gnn.overhead import Overhead
 from gpucast.gnn.scope import Scope
 from gpucast.gnn.setting import Setting
@@ -115,8 +115,8 @@ class Predictor:
             few_families=self.scope.narrowness(device, workload),
             cpu=device.is_cpu and unknown_system,
         )
-        divided = [KNOWN_SOURCE if known_source else UNKNOWN_SOURCE] * is_divided
-        return Uncertainty(origins_of(STEP, *divided, calibration=step_calibration_origin(device.name)), reasons)
+        divided = (KNOWN_SOURCE if known_source else UNKNOWN_SOURCE,) * is_divided
+        return Uncertainty(reasons, step_calibration_origin(device.name), divided)
 
     def ranges_ms(self, times_ms: np.ndarray, uncertainties: Sequence[Uncertainty]) -> np.ndarray:
         """Return the ends of each time's 90% interval, as an array of shape [times, 2]."""

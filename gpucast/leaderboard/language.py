@@ -11,7 +11,7 @@ import pandas as pd
 
 from gpucast.dataset.language_splits import HeadRun, may_be_fitted
 from gpucast.dataset.load import load_generation, load_language_training
-from gpucast.dataset.measurement import Measurement, range_name
+from gpucast.dataset.measurement import Measurement
 from gpucast.dataset.splits import GENERATION_SPLITS, LLM_SPLITS, is_generation_test_gpu, spec_sheet_only
 from gpucast.forecast.footprint import Footprints
 from gpucast.gnn.config import Config
@@ -112,8 +112,7 @@ def memory_answer(predictor: Predictor, corpus: Corpus) -> Answer:
 
 def generation_answer(predictor: Predictor, cases: GenerationCases) -> Answer:
     timed = answer_generations(predictor, cases)
-    names = [*TIMES, *map(range_name, TIMES)]
-    answer = {name: np.array([getattr(each, name) for each in timed]) for name in names}
+    answer = {name: np.array([each.outputs[name] for each in timed]) for name in timed[0].outputs}
     return answer | {name: np.array([getattr(each.memory, name) for each in timed], float) for name in _MEMORY}
 
 

@@ -16,9 +16,12 @@ from gpucast.gnn.intervals import COVERAGE, STEP, no_narrower_than
 from gpucast.gnn.predictor import Predictor, step_calibration_origin
 from gpucast.gnn.steps import check_step
 from gpucast.io.digest import digest
+from gpucast.io.numbers import release_of
 from gpucast.metrics import mape
 from gpucast.parallel.memory import parallel_memory
 from gpucast.serving.head import TIMES, calibration_origin
+from gpucast.serving.rank import Rank
+from gpucast.serving.support import check_support
 from gpucast.training.corpus import Corpus, Progress, build_corpus
 from gpucast.training.device_terms import host_speed, with_device_terms, with_steps_in_scope, without_device_terms
 from gpucast.training.generation import (
@@ -74,7 +77,7 @@ class _Kind(NamedTuple):
 
 
 def _step_cases(predictor: Predictor, rows: list[Measurement], progress: Progress | None) -> Corpus:
-    corpus = build_corpus(rows, progress=progress)
+    corpus = build_corpus(list(map(_as_asked, rows)), progress=progress)
     for index, row in enumerate(corpus.rows):
         if row.place:
             try:
@@ -91,14 +94,32 @@ def _step_times_ms(predictor: Predictor, corpus: Corpus) -> np.ndarray:
 
 
 def _generation_cases(predictor: Predictor, rows: list[Measurement], progress: Progress | None) -> GenerationCases:
-    cases = generation_cases(predictor, rows, progress)
+    cases = generation_cases(predictor, list(map(_as_asked, rows)), progress)
+    as_written = {row.place: row for row in rows}
     for row in rows if cases.left_out else ():
         if row.place and (reason := why_it_cannot_run(row)):
             raise refusal(row, reason)
-    for row, memory in zip(cases.rows, cases.inputs.memories, strict=True):
+    for row, (rank, *_), memory in zip(cases.rows, cases.inputs.questions, cases.inputs.memories, strict=True):
         if not memory.fits:
+            # An engine can be told to take all of the memory, so the share that it leaves free is not counted.
             check_memory(row, memory.peak_allocated_bytes + predictor.overhead.context_bytes_on(row.device))
+        if row.place:
+            _check_engine(predictor, as_written[row.place], rank)
     return cases
+
+
+def _check_engine(predictor: Predictor, row: Measurement, rank: Rank) -> None:
+    """The rules are those of the newest release. Earlier ones ran on NVIDIA's older GPUs too."""
+    generation = row.generation
+    assert generation
+    newest = predictor.generation.newest_release(generation.engine)
+    is_nvidia = row.device.vendor == "NVIDIA"
+    if not (is_nvidia and () < generation.release < release_of(newest)):
+        try:
+            check_support(rank, row.device, row.workload, generation)
+        except GpucastError as error:
+            advice = f" If a release before {newest} ran it, give that as engine_version." * bool(is_nvidia and newest)
+            raise refusal(row, f"{error}{advice}") from error
 
 
 def _generation_times_ms(predictor: Predictor, cases: GenerationCases) -> np.ndarray:
@@ -174,7 +195,7 @@ def calibrate(start: Predictor, rows: Sequence[Measurement], progress: Progress 
             own = [row for row in every if row.device.name == name and bool(row.generation) == (kind is _GENERATION)]
             groups = []
             for sample in _samples(own):
-                cases = kind.cases(predictor, list(map(_as_asked, sample)), progress)
+                cases = kind.cases(predictor, sample, progress)
                 usable = set(cases.rows)
                 unusable |= {row for row in sample if _as_asked(row) not in usable}
                 left_out += Counter({(sample[0].source, why): count for (_, why), count in cases.left_out.items()})

@@ -9,11 +9,12 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from gpucast.dataset.measurement import Measurement
+from gpucast.dataset.measurement import OUTPUTS, Measurement
 from gpucast.errors import GpucastError
 from gpucast.factors import Factors, Origins, kind_of
 from gpucast.generation import Generation
 from gpucast.gnn.generation import (
+    HEAD_OUTPUTS,
     GenerationQuestion,
     HeadInputs,
     TimedGeneration,
@@ -212,7 +213,8 @@ def _fit_intervals(intervals: Factors, cases: GenerationCases) -> Factors:
     """The errors are those on models that a fit has not seen: once as they are, and once as a user's would be."""
     folds = np.array([zlib.crc32((row.architecture or repr(row.recipe)).encode()) for row in cases.rows], int)
     folds = np.unique(folds, return_inverse=True)[1] % _INTERVAL_FOLDS
-    held_out: dict[str, list[tuple[Uncertainty, float, float]]] = {time: [] for time in TIMES}
+    outputs = [name for name in HEAD_OUTPUTS if OUTPUTS[name].has_interval]
+    held_out: dict[str, list[tuple[Uncertainty, float, float]]] = {name: [] for name in outputs}
     row_weights, is_tuned = _row_weights(cases), np.array([not _is_untuned(each) for each in cases.inputs.questions])
     for fold in np.unique(folds) if folds.any() else ():
         if not (held := np.flatnonzero((folds == fold) & is_tuned)).size:
@@ -223,12 +225,12 @@ def _fit_intervals(intervals: Factors, cases: GenerationCases) -> Factors:
         for origins in (measured, asked):
             times = head_times(head, part.inputs, origins)
             found = uncertainties(head, part.inputs, origins, times)
-            errors = np.log(np.array(times[: len(TIMES)]) / measured_times_ms(part.rows))
-            for time, own in zip(TIMES, errors, strict=True):
-                rows = zip(found[time], own, row_weights[held], strict=True)
-                held_out[time] += [row for row in rows if np.isfinite(row[1])]
-    for time, own_rows in held_out.items():
-        found_errors, weights = np.reshape([row[1:] for row in own_rows], (-1, 2)).T
-        own_uncertainties = [row[0] for row in own_rows]
-        intervals = fit_intervals(intervals, own_uncertainties, found_errors, weights, origins_of(time), _INTERVAL_ROWS)
+            for name in outputs:
+                errors = np.log(getattr(times, name) / np.array([getattr(row, name) for row in part.rows], float))
+                rows = zip(found, errors, row_weights[held], strict=True)
+                held_out[name] += [row for row in rows if np.isfinite(row[1])]
+    for name, own_rows in held_out.items():
+        errors, weights = np.reshape([row[1:] for row in own_rows], (-1, 2)).T
+        found = [row[0] for row in own_rows]
+        intervals = fit_intervals(intervals, found, errors, weights, origins_of(name), name, _INTERVAL_ROWS)
     return intervals

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from gpucast.factors import Factors
-from gpucast.gnn.intervals import COVERAGE, Reasons, Uncertainty
+from gpucast.gnn.intervals import COVERAGE, STEP, Reasons, Uncertainty
 from gpucast.training.factors import fit
 
 # The held-out steps come from few GPUs and sources, so weights that trust them more than this overfit them.
@@ -19,6 +19,7 @@ def fit_intervals(
     log_errors: np.ndarray,
     row_weights: np.ndarray,
     free: Sequence[str],
+    output: str = STEP,
     effective_rows: float = _EFFECTIVE_STEPS,
 ) -> Factors:
     """Fit some origins' weights anew, by quantile regression of the absolute error.
@@ -29,6 +30,7 @@ def fit_intervals(
         log_errors: The logarithm of each row's predicted over its measured value.
         row_weights: How much each row counts against the others.
         free: The origins to fit.
+        output: The one whose errors these are.
         effective_rows: How much all the rows together count against the priors.
     """
     intervals = intervals.without(set(free).__contains__)
@@ -43,4 +45,4 @@ def fit_intervals(
         excess = (errors / half_widths).log()
         return effective_rows * shares @ torch.maximum(COVERAGE * excess, (COVERAGE - 1) * excess)
 
-    return fit(intervals, [each.origins for each in uncertainties], loss, free=free).factors
+    return fit(intervals, [each.origins(output) for each in uncertainties], loss, free=free).factors

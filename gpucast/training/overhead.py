@@ -2,21 +2,23 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
-from scipy.optimize import minimize
+import torch
+import torch.nn.functional as F
 
 from gpucast.dataset.measurement import Measurement
-from gpucast.gnn.overhead import Overhead, convolves
+from gpucast.factors import Factor, Factors
+from gpucast.gnn.overhead import MemoryUse, Overhead, convolves
 from gpucast.graph.memory import Peak
 from gpucast.parallel.memory import parallel_memory
 from gpucast.training.corpus import Corpus
+from gpucast.training.factors import fit
 
 _MIN_ROWS = 10
-_PRIOR_WEIGHT = 0.02
-# What is fitted, and how far its logarithm may move from the default.
-_BOUNDS = {"context_bytes": (-2, 2), "spare_share": (-4, 3), "amd_context_bytes": (-2, 2), "amd_cache_factor": (-3, 1)}
+_HUBER = 0.01
+_FITTED = "context_bytes", "spare_share", "amd_context_bytes", "amd_cache_factor"
+_FACTORS = Factors({name: Factor(getattr(Overhead, name), spread=5) for name in _FITTED})
 
 
 class MemoryCase(NamedTuple):
@@ -25,13 +27,13 @@ class MemoryCase(NamedTuple):
     convolves: bool
 
     def error(self, overhead: Overhead) -> float:
-        """Predicted over measured device memory, less 1."""
+        """Return the predicted over the measured device memory, less 1."""
         assert self.row.peak_device_bytes
         return overhead.device_bytes(self.peak, self.row.device, self.convolves) / self.row.peak_device_bytes - 1
 
 
 def memory_cases(corpus: Corpus) -> list[MemoryCase]:
-    """The rows that give one GPU's device memory."""
+    """Return the rows that give one GPU's device memory."""
     measured = corpus.where(
         lambda row: bool(row.peak_device_bytes) and row.workload.gpus == 1 and not row.device.is_cpu
     )
@@ -43,21 +45,20 @@ def memory_cases(corpus: Corpus) -> list[MemoryCase]:
 
 
 def fit_overhead(cases: Sequence[MemoryCase]) -> Overhead:
-    """The least relative error, with each model on each device counting once."""
+    """Find the overhead with the least relative error. Each model on each device counts once."""
     if len(cases) < _MIN_ROWS:
         return Overhead()
     sizes = Counter((case.row.recipe, case.row.device.name) for case in cases)
-    weights = np.array([1 / sizes[case.row.recipe, case.row.device.name] for case in cases])
+    rows = [
+        (1 / sizes[row.recipe, row.device.name], row.peak_device_bytes, row.device.usable_memory_bytes)
+        for row, *_ in cases
+    ]
+    weights, measured_bytes, usable_bytes = torch.tensor(rows, dtype=torch.float64).T
+    uses = [MemoryUse.of(peak, row.device, convolves) for row, peak, convolves in cases]
+    use = MemoryUse(*torch.tensor(uses, dtype=torch.float64).T)  # type: ignore[arg-type]
 
-    def moved(log_ratios: np.ndarray) -> Overhead:
-        ratios = zip(_BOUNDS, np.exp(log_ratios).tolist(), strict=True)
-        return Overhead(**{name: getattr(Overhead, name) * ratio for name, ratio in ratios})
+    def loss(values: dict[str, Any]) -> torch.Tensor:
+        log_bytes = usable_bytes.clip(max=Overhead(**values).unpressed_bytes(use)).log()
+        return weights @ F.smooth_l1_loss(log_bytes, measured_bytes.log(), reduction="none", beta=_HUBER)
 
-    def loss(log_ratios: np.ndarray) -> float:
-        overhead = moved(log_ratios)
-        errors = np.abs(np.log1p([case.error(overhead) for case in cases]))
-        # A term that no row speaks to stays at its default.
-        return float(weights @ errors + _PRIOR_WEIGHT * log_ratios @ log_ratios)
-
-    start = np.zeros(len(_BOUNDS))
-    return moved(minimize(loss, start, method="Powell", bounds=list(_BOUNDS.values()), options={"xtol": 1e-3}).x)
+    return Overhead(**fit(_FACTORS, [()] * len(cases), loss).factors.value_of())

@@ -10,7 +10,7 @@ from gpucast.training.intervals import fit_intervals
 from gpucast.workload import Workload
 
 ORIGINS = origins_of(STEP)
-PLAIN, UNMEASURED = (Uncertainty(ORIGINS, Reasons(unmeasured_device=each)) for each in (0, 1))
+PLAIN, UNMEASURED = (Uncertainty(Reasons(unmeasured_device=each)) for each in (0, 1))
 
 
 def log_ends(intervals, uncertainties):

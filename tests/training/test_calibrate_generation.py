@@ -106,6 +106,8 @@ def test_runs_that_cannot_have_happened_are_refused_by_their_line(cli, tmp_path,
     for line, reason in (
         (f"hf:{tmp_path / 'large.json'},L4,vllm,128,50,1,90,60", "does not fit on the L4"),
         (f"{model},Core-i7-12700H,vllm,128,50,1,90,60", "only the engine transformers"),
+        (f"{model},MI300X,tensorrt-llm 0.11,128,50,1,9,2", "does not run on AMD's"),
+        (f"{model},V100,vllm,128,50,1,9,2", "give that as engine_version"),
     ):
         code, error = outcome(line)
         assert code == 2
@@ -115,6 +117,15 @@ def test_runs_that_cannot_have_happened_are_refused_by_their_line(cli, tmp_path,
     code, error = outcome("no-such-model,L4,vllm,128,50,1,90,60")
     assert (code, "Left out 1 of user's rows" in error) == (0, True)
     assert len(calibration_rows(tmp_path / "mine")) == 6
+
+
+def test_an_old_release_is_calibrated_on_a_gpu_that_the_newest_has_dropped(cli, tmp_path, model):
+    lines = [f"{model},V100,vllm 0.6.3,128,50,{users},{20 * users},{2 + users}" for users in (1, 2, 3, 4)]
+    (tmp_path / "runs.csv").write_text("\n".join(["model,gpu,engine,isl,osl,concurrency,ttft_ms,tpot_ms", *lines]))
+    assert cli("calibrate", tmp_path / "runs.csv", "--out", tmp_path / "mine")[0] == 0
+    assert {row.workload.precision for row in calibration_rows(tmp_path / "mine")} == {"fp16"}
+    asked = {"gpu": "V100", "prompt_tokens": 128, "output_tokens": 50, "concurrency": 2}
+    assert gpucast.predict_generation(model, checkpoint=tmp_path / "mine", **asked).token_ms == pytest.approx(4, 0.2)
 
 
 def test_another_engine_keeps_its_warnings_and_its_intervals(cli, tmp_path, model):

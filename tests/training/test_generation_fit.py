@@ -57,7 +57,7 @@ def test_a_slow_host_keeps_its_own_terms_and_a_user_gets_the_typical_one(untaugh
     assert slowdown(fitted, untaught, runs("0.11", "lab", "slow")) == pytest.approx(2.5, rel=0.05)
     assert slowdown(fitted, untaught, runs()) == pytest.approx(1, rel=0.2)
     known, unknown = (
-        answer_generations(fitted, generation_cases(fitted, rows[:1]))[0].token_range_ms
+        answer_generations(fitted, generation_cases(fitted, rows[:1]))[0].outputs["token_range_ms"]
         for rows in (runs("0.11", "lab", "one"), runs())
     )
     assert known[1] / known[0] < unknown[1] / unknown[0]

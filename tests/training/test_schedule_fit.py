@@ -78,7 +78,7 @@ def test_the_fit_is_scored_by_the_equations_that_predict():
     ours, theirs = answer_cases(taught(), cases()), answer_rows(taught(), corpus())
     assert np.stack(ours[:3]) == pytest.approx(np.stack(theirs[:3]), rel=1e-5)
     for own, other in zip(ours.uncertainty, theirs.uncertainty, strict=True):
-        assert own.origins == other.origins
+        assert own.others == other.others
         assert own.reasons == pytest.approx(other.reasons, abs=1e-4)
 
 
