@@ -25,7 +25,7 @@ class HeadRun:
 
 
 def language_runs(split: str, rows: Sequence[Measurement], salt: str = "") -> list[HeadRun]:
-    """The runs of one of `LLM_SPLITS` or `GENERATION_SPLITS`, less those with nothing to test or to fit."""
+    """Return the runs of one of `LLM_SPLITS` or `GENERATION_SPLITS`, less those with nothing to test or to fit."""
     check_choice("split", split, (*LLM_SPLITS, *GENERATION_SPLITS))
     names = [f"fold{number}" for number in range(FOLDS)]
     run_of: Callable[[Measurement], str] = lambda row: f"fold{model_fold(row, salt)}"  # noqa: E731
@@ -42,7 +42,7 @@ def language_runs(split: str, rows: Sequence[Measurement], salt: str = "") -> li
 
 
 def model_fold(row: Measurement, salt: str = "") -> int:
-    """The row's fold in `llm-model` or `generation-model`."""
+    """Return the row's fold in `llm-model` or `generation-model`."""
     if row.generation:
         return fold(row.architecture, salt)
     fields = json.loads(row.recipe.config)
@@ -55,7 +55,7 @@ def may_be_fitted(row: Measurement) -> bool:
 
 
 def subset_of(row: Measurement) -> str:
-    """The row's source, or the part of it that is scored by itself."""
+    """Return the row's source, or the part of it that is scored by itself."""
     workload = row.workload
     if row.source == "vtrain":
         return "vtrain-cluster" if workload.nodes > 1 else "vtrain-node"

@@ -48,7 +48,7 @@ class GenerationQuestion(NamedTuple):
 
     @classmethod
     def of(cls, model: GenerativeModel, setting: Setting, generation: Generation) -> "GenerationQuestion":
-        """Captures the model if need be, and raises a `GpucastError` if it cannot be run this way."""
+        """Capture the model if need be, and raise a `GpucastError` if it cannot be run this way."""
         if setting.device.is_cpu and generation.serves:
             raise GpucastError(f"{setting.device.name} is a CPU, on which only the engine transformers is predicted.")
         rank = model.rank(setting.device, setting.workload, generation, setting.timing)
@@ -85,7 +85,7 @@ class HeadInputs(NamedTuple):
 
 
 def time_generations(predictor: Predictor, questions: Sequence[GenerationQuestion]) -> list[TimedGeneration]:
-    """An answer for each question. They share batched passes of the network and of the head."""
+    """Answer each question. The questions share batched passes of the network and of the head."""
     return head_answers(predictor, head_inputs(predictor, questions)) if questions else []
 
 
@@ -238,7 +238,7 @@ def head_answers(predictor: Predictor, inputs: HeadInputs) -> list[TimedGenerati
 
 
 def decode_nodes(predictor: Predictor, question: GenerationQuestion) -> tuple[Graph, StepTime, int]:
-    """One rank's decode step at the mean context, its nodes' shares of the kernels' time, and its batch."""
+    """Return one rank's decode step at the mean context, its nodes' shares of the kernels' time, and its batch."""
     inputs = head_inputs(predictor, [question])
     (answer,), (plan,) = head_answers(predictor, inputs), inputs.plans
     device, calls = question.setting.device, plan.decode.calls

@@ -1,4 +1,4 @@
-"""From allocated memory to what `nvidia-smi` shows: the CUDA context and the allocator's cache."""
+"""The CUDA context and the allocator's cache, which `nvidia-smi` shows on top of the allocated memory."""
 
 from dataclasses import dataclass
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""What the training data covers, so that a request outside it can be told so."""
+"""The scope records what the training data covered, so that a question outside it gets a warning."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -56,7 +56,7 @@ class Scope:
         )
 
     def narrowness(self, device: Device, workload: Workload) -> float:
-        """From 1, where no model was measured on the device in this mode, to near 0, where many kinds were."""
+        """Return 1 if no model was measured on the device in this mode, and nearly 0 if many families were."""
         return (1 + self.families.get(f"{device.name}/{workload.mode}", 0) / _FEW_FAMILIES) ** -0.5
 
     def has_measured(self, device: Device, workload: Workload) -> bool:

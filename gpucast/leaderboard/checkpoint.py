@@ -20,7 +20,7 @@ from gpucast.training.generation import generation_cases, generation_questions
 
 
 def load_scored_rows(data: Sequence[str], workers: int = 1, progress: Progress | None = None) -> LanguageRows:
-    """The steps of any model, and the generated tokens, in `data`."""
+    """Load the steps of any model, and the generated tokens, in `data`."""
     steps = [*load_measurements(data), *load_language_training(data)]
     # A one-GPU row that is mostly its harness's overhead says nothing by itself.
     scored = [row for row in steps if not row.is_operator and not (row.timing.ratios_only and row.workload.gpus == 1)]

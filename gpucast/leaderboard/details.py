@@ -31,13 +31,13 @@ DETAILS = {output.score: Detail(name, f"Error of the {output.title}") for name, 
 
 
 def detail_of(subset: str) -> str:
-    """One of `DETAILS`, or nothing for a subset that scores the time itself."""
+    """Return the key in `DETAILS`, or nothing for a subset that scores the time itself."""
     _, colon, detail = subset.rpartition(":")
     return detail if colon and detail in DETAILS else ""
 
 
 def detailed_cases(rows: Sequence[Measurement], runs: Sequence[HeadRun], every_fit: bool = True) -> pd.DataFrame:
-    """The test rows of these runs, in order.
+    """Tabulate the test rows of these runs, in order.
 
     Args:
         rows: Those that the runs index.
@@ -78,12 +78,12 @@ def records_memory(row: Measurement) -> bool:
 
 
 def wrong_share(cases: pd.DataFrame, predicted: pd.DataFrame) -> float:
-    """Of the verdicts on whether these cases fit, in percent."""
+    """Return the percentage of these cases for which the verdict on whether they fit is wrong."""
     return 100 * float((predicted["fits"] != cases["fits"]).mean())
 
 
 def layout_scores(cases: pd.DataFrame, predicted: pd.DataFrame) -> list[float]:
-    """The count of contests, and the mean, the median and the share within 10% of what the chosen layouts lost.
+    """Return the count of contests, and the mean, the median and the share within 10% of what the chosen layouts lost.
 
     As `gpucast layouts` does, a method ranks first the quickest of the layouts that it says will fit. Where
     several tie, their mean counts, since a source may list its best layout first.
@@ -105,7 +105,7 @@ def _subsets(row: Measurement, contest: int) -> list[str]:
 
 
 def _contests(rows: Sequence[Measurement]) -> list[int]:
-    """For each row, a number shared by the layouts of one job on one cluster; -1 where it has no rival."""
+    """Number the rows so that the layouts of one job on one cluster share a number. A row without a rival gets -1."""
     jobs: dict[Hashable, list[int]] = defaultdict(list)
     for index, row in enumerate(rows):
         workload = row.workload

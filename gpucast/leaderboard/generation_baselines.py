@@ -16,11 +16,11 @@ from torch import Tensor
 from gpucast.dataset.measurement import Measurement
 from gpucast.leaderboard.generation_work import work_table
 from gpucast.leaderboard.trees import TREE_SETTINGS
+from gpucast.serving.head import TIMES
 
 Predict = Callable[[list[Measurement]], np.ndarray]
 _OnTable = Callable[[pd.DataFrame], np.ndarray]
 
-TIMES = ("first_token_ms", "token_ms", "latency_ms")
 # Where the fit starts: multiples of nominal times, fixed costs in milliseconds, and the memory that holds no cache.
 _DEVICE_TERMS = {"weights": 1.2, "cache": 1.3, "queries": 2.0, "compute": 1.5, "prefill": 1.5, "prefill_attention": 2.0}
 _LINK_TERMS = {"sending": 1.5, "exchange": 0.01}
@@ -66,14 +66,14 @@ def fit_fitted_roofline(train: list[Measurement]) -> Predict:
 
 
 def fit_trees(train: list[Measurement]) -> Predict:
-    """They predict the log of each time over the fitted roofline's."""
+    """The trees predict the log of each time over the fitted roofline's."""
     table = work_table(train)
     log_ms, weights = _targets(train, table)
     base_ms = _fit_terms(table, log_ms, weights)
     names = {name: pd.Index(table[name].unique()) for name in ("source", *_GROUPS)}
 
     def features(rows: pd.DataFrame, times_ms: np.ndarray) -> np.ndarray:
-        """A row for each time. Nominal times are shares of a token, which carry over between models and GPUs."""
+        """Each time has a row. Nominal times become shares of a token, which carry over between models and GPUs."""
         numbers = rows.drop(columns=list(names)).astype(float)
         shares = numbers.filter(like="_ms").div(times_ms[1], axis=0)
         per_request = shares.columns.drop(["weights_ms", "prefill_weights_ms"])
@@ -115,7 +115,7 @@ def _on_rows(times: _OnTable) -> Predict:
 
 
 def _targets(rows: list[Measurement], table: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
-    """The log of each time, and its weight, which is 0 where it was not measured. Small sources count for more."""
+    """Return the log of each time, and its weight, which is 0 where it was not measured. Small sources weigh more."""
     times_ms = np.array([[getattr(rows[index], name) for index in table.index] for name in TIMES], float)
     first, token, latency = ~np.isnan(times_ms)
     balance = table.groupby("source")["batch"].transform("size").to_numpy(float) ** -0.5
@@ -157,7 +157,7 @@ def _columns(table: pd.DataFrame) -> SimpleNamespace:
 
 
 def _running(work: SimpleNamespace, reserve: Tensor | float) -> tuple[Tensor, Tensor]:
-    """The requests whose cache fits at once, and the prompts of one prefill."""
+    """Count the requests whose cache fits at once, and the prompts of one prefill."""
     # A run that was measured had room for some, if need be with a larger share of the memory than is usual.
     room = torch.maximum(work.memory * (1 - reserve) - work.held, _LEAST_CACHE_SHARE * work.memory).clamp(min=1)
     running = torch.where(work.queues > 0, torch.minimum(work.batch, room), work.batch)
@@ -188,7 +188,7 @@ def _fitted_ms(work: SimpleNamespace, terms: Tensor) -> Tensor:
 def _requests_ms(
     work: SimpleNamespace, running: Tensor, step_ms: Tensor, prefill_ms: Tensor, prompt_ms: Tensor, waiting_ms: Tensor
 ) -> Tensor:
-    """TIMES, from those of a decode step, of the prefill, of one prompt within it, and of a new request's wait."""
+    """Compose TIMES from the times of a decode step, the prefill, one prompt within it, and a new request's wait."""
     interrupted = work.steady * (1 - work.median_gap)
     token_ms = step_ms + interrupted * (running - 1) * prompt_ms / work.output_tokens
     decoding_ms = (work.output_tokens - 1) * token_ms

@@ -35,7 +35,7 @@ _DECIMALS = {"kendall_tau": 3, "bias": 1}
 
 
 def changed_settings(config: Config, salt: str, checkpoint: str | None, quick: bool) -> dict[str, Any]:
-    """Whatever makes the scores incomparable with the committed leaderboard's; empty if nothing does."""
+    """Return the settings that make the scores incomparable with the committed leaderboard's."""
     usual, used = (asdict(evaluation_recipe(each)) for each in (Config(), config))
     changed = {name: value for name, value in used.items() if value != usual[name] and name != "workers"}
     changed.pop("calibration_epochs", None)  # the recipe's epochs
@@ -64,7 +64,7 @@ def check_folder(folder: Path, settings: dict[str, Any]) -> None:
 
 @contextmanager
 def claimed(folder: Path, settings: dict[str, Any]) -> Iterator[None]:
-    """Keeps two evaluations that end together from losing each other's rows."""
+    """Lock the folder, so that two evaluations that end together do not lose each other's rows."""
     with FileLock(entry_path(f"{digest(str(folder.resolve()))}.lock")):
         check_folder(folder, settings)
         for name, columns in _TABLES.items():
@@ -97,12 +97,12 @@ def read_worst(folder: Path) -> pd.DataFrame:
 
 
 def examined_methods(outcome: SplitResult) -> list[str]:
-    """Those that get plots and a list of their worst cases: ours, and the user's."""
+    """Return the methods that get plots and a list of their worst cases: ours, and the user's."""
     return [name for name in outcome.methods if name in outcome.answers and name not in NAMES[1:]]
 
 
 def first_seed(outcomes: Sequence[SplitResult]) -> list[SplitResult]:
-    """One outcome of each split, from which the plots and the worst cases are taken."""
+    """Return one outcome of each split, from which the plots and the worst cases are taken."""
     return list({outcome.split: outcome for outcome in reversed(outcomes)}.values())
 
 
@@ -120,7 +120,7 @@ def store_outcomes(folder: Path, outcomes: Sequence[SplitResult]) -> pd.DataFram
 
 
 def records(table: pd.DataFrame) -> list[dict[str, Any]]:
-    """The rows, with None for a missing score."""
+    """Return the rows, with None for a missing score."""
     return [
         {name: None if isinstance(value, float) and math.isnan(value) else value for name, value in row.items()}
         for row in table.to_dict("records")

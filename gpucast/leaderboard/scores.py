@@ -57,7 +57,7 @@ class SplitResult:
 
 
 def list_cases(corpus: Corpus, split: str, runs: Sequence[Run], roofline_ms: np.ndarray) -> pd.DataFrame:
-    """`value` is what the split scores: samples per second on several GPUs, and otherwise the step's time."""
+    """Tabulate the test rows. `value` is the samples per second on several GPUs, and otherwise the step's time."""
     indices = np.concatenate([run.test for run in runs])
     rows = [corpus.rows[index] for index in indices]
     owners = [run for run in runs for _ in run.test]
@@ -118,13 +118,13 @@ def score(outcome: SplitResult) -> pd.DataFrame:
 
 
 def mean_scores(outcomes: Sequence[SplitResult]) -> pd.DataFrame:
-    """The rows of the leaderboard. The outcomes of one split are those of different seeds."""
+    """Return the rows of the leaderboard. The outcomes of one split are those of different seeds."""
     by_line = pd.concat(map(score, outcomes)).groupby(list(_KEYS), sort=False)
     return by_line.mean().assign(seeds=by_line.size(), mape_spread=by_line["mape"].std()).reset_index()
 
 
 def worst_groups(outcome: SplitResult, method: str) -> pd.DataFrame:
-    """The families and devices with the largest mean error. `bias` is the median error with its sign."""
+    """List the families and devices with the largest mean error. `bias` is the median error with its sign."""
     errors = (100 * (outcome.predicted(method)["value"] / outcome.cases["value"] - 1)).dropna()
     rows = []
     for by in ("family", "device"):
@@ -138,7 +138,7 @@ def worst_groups(outcome: SplitResult, method: str) -> pd.DataFrame:
 
 
 def _means(split: str, cases: pd.DataFrame, members: dict[str, np.ndarray]) -> dict[str, list[str]]:
-    """The subsets that are means of others, each with those others. One may be a mean of earlier means."""
+    """Map each subset that is a mean of others to those others. One may be a mean of earlier means."""
     means = averaged_subsets(split, set(cases["source"]), members)
     return means | {
         f"{mean}:{detail}": [f"{name}:{detail}" for name in parts]
@@ -175,7 +175,7 @@ def _members(cases: pd.DataFrame) -> dict[str, np.ndarray]:
 def _score_subsets(
     cases: pd.DataFrame, predicted: pd.DataFrame, members: dict[str, np.ndarray], means: dict[str, list[str]]
 ) -> Iterator[tuple[str, list[Any]]]:
-    """Each subset with its row count and scores."""
+    """Yield each subset with its row count and scores."""
     found = {name: _figures(cases, predicted, name, rows) for name, rows in members.items()}
     for name, parts in means.items():
         if present := [found[part] for part in parts if part in found]:

@@ -47,7 +47,7 @@ def save_answer(key: str, answer: Answer) -> None:
 
 
 def row_digests(corpus: Corpus) -> np.ndarray:
-    """[rows, 16] bytes, from each row's values and its graph."""
+    """Hash each row's values and its graph into 16 bytes."""
     describe = cache(lambda part: digest(_figures(part) if isinstance(part, Device) else part))
     texts = (
         f"{row.source}|{row.system}|{row.table}|{row.latency_ms}|{graph.identity}|{graph.totals.tolist()}|"

@@ -118,7 +118,7 @@ def headline_markdown(folder: Path) -> str:
 
 
 def scores_text(scores: pd.DataFrame) -> str:
-    """A table for each split: every score of a single method, or the mean errors of several."""
+    """Write a table for each split: every score of a single method, or the mean errors of several."""
     blocks = []
     scores = scores.assign(subset=scores["subset"].map(printable), method=scores["method"].map(printable))
     for split, whole in scores.groupby("split", sort=False):
@@ -145,7 +145,7 @@ def _block(split: str, detail: str, rows: pd.DataFrame) -> str:
 
 
 def _by_detail(rows: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:
-    """The rows of each table, by the key of its title. The single chips have a table of their own."""
+    """Group the rows by the key of its title. The single chips have a table of their own."""
     tables = rows["subset"].map(detail_of).mask(rows["subset"].str.match("chip-.*-device-bound"), "chips")
     return [(str(detail), part) for detail, part in rows.groupby(tables, sort=False)]
 
@@ -179,7 +179,7 @@ def _grid(rows: pd.DataFrame, detail: str) -> _Grid:
 
 
 def _cell(row: Any, least: float) -> tuple[str, bool]:
-    """Its text, and whether it is the best of its line."""
+    """Return a cell's text, and whether it is the best of its line."""
     if row is None or not row.rows:
         return "-", False
     if math.isnan(row.mape):

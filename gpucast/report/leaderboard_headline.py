@@ -46,7 +46,7 @@ HEADLINE_COLUMNS = ["Question", "Our error", "In the 90% interval", "Best baseli
 
 
 def headlines(scores: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:
-    """Each title with its scores. A split that lacks all of its headline subsets, as a user's data may, shows `all`."""
+    """Pair each title with its scores. A split that has no headline subset, as in a user's data, shows `all`."""
     found = []
     for split, scored in scores[scores["mape"].notna()].groupby("split", sort=False):
         present = set(scored["subset"])
@@ -60,7 +60,7 @@ def headlines(scores: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:
 
 
 def headline_cells(scores: pd.DataFrame) -> list[list[str]]:
-    """A line for each title. Of two figures in a cell, the first is the mean over sources and the second over rows."""
+    """Return a line for each title. A cell with two figures has the mean over sources, and then that over rows."""
     lines = []
     for title, both in headlines(scores):
         means = [_cells(rows.set_index("method")) for _, rows in both.groupby("subset", sort=False)]
@@ -72,7 +72,7 @@ def headline_cells(scores: pd.DataFrame) -> list[list[str]]:
 
 
 def _cells(by_method: pd.DataFrame) -> tuple[str, str, str]:
-    """Our error, the share of rows within our interval, and the best baseline's error. Each may be empty."""
+    """Return our error, the share of rows within our interval, and the best baseline's error. Each may be empty."""
     error, coverage = (by_method[column].get(OURS, math.nan) for column in ("mape", "coverage_90"))
     rivals = by_method["mape"].drop([OURS, "gnn-no-edges"], errors="ignore")
     best = f"{rivals.min():.1f}% {rivals.idxmin()}" + " (wins)" * bool(rivals.min() < error) if len(rivals) else ""

@@ -21,7 +21,7 @@ _TITLE_COLUMNS = 26  # the layout makes no room for a title that is wider than i
 
 
 def scatter_png(outcome: SplitResult, method: str) -> bytes:
-    """Predicted against measured, beside the same rows' errors or, on several GPUs, their speed-ups.
+    """Plot predicted against measured, beside the same rows' errors or, on several GPUs, their speed-ups.
 
     Further rows have the other outputs, where they were measured and predicted.
     """
@@ -57,7 +57,7 @@ def scatter_png(outcome: SplitResult, method: str) -> bytes:
 
 
 def headline_png(errors: dict[str, pd.DataFrame]) -> bytes:
-    """A panel for each title, with the mean errors of the best methods: a bar for each of one or two subsets."""
+    """Draw a panel for each title, with the mean errors of the best methods: a bar for each of one or two subsets."""
     columns = min(len(errors), 3)
     rows = -(-len(errors) // columns)
     with new_figure(3.7 * columns, 2.5 * rows + 0.3) as figure:

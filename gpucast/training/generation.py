@@ -78,7 +78,7 @@ class GenerationCases:
 def generation_questions(
     rows: Sequence[Measurement], progress: Progress | None = None
 ) -> tuple[list[Measurement], list[GenerationQuestion], Counter[tuple[str, str]]]:
-    """The rows that can be asked about, in their order, their questions, and how many cannot, by source and reason."""
+    """Return the rows that can be asked about, their questions, and the count of the others by source and reason."""
     models = {row.recipe: _model(row.recipe) for row in rows}
     kept, questions, left_out, seen = [], [], Counter[tuple[str, str]](), set()
     for row in rows:
@@ -117,14 +117,14 @@ def _model(recipe: Recipe) -> GenerativeModel:
 def generation_cases(
     predictor: Predictor, rows: Sequence[Measurement], progress: Progress | None = None
 ) -> GenerationCases:
-    """They hold for any predictor that has the networks, the scaling head and the memory overhead of this one."""
+    """Run the network on the rows. The cases serve any predictor with these networks, collectives and overhead."""
     kept, questions, left_out = generation_questions(rows, progress)
     inputs = head_inputs(predictor, questions) if questions else HeadInputs([], [], [], Columns({}, {}))
     return GenerationCases(kept, inputs, left_out)
 
 
 def answer_generations(predictor: Predictor, cases: GenerationCases) -> list[TimedGeneration]:
-    """No measured time is read."""
+    """Answer the cases, without reading any measured time."""
     return head_answers(predictor, cases.inputs) if cases.rows else []
 
 

@@ -48,7 +48,7 @@ def plan_text(cases: list[Suggestion]) -> str:
 
 
 def suggest_cases(predictor: Predictor, device: Device) -> list[Suggestion]:
-    """A greedy D-optimal design: each case is the one whose time is least certain, given those before it."""
+    """Choose cases by a greedy D-optimal design: each has the least certain time, given those before it."""
     precisions: tuple[PrecisionName, ...] = (
         ("fp32", "amp-fp16") if device.fp16_tflops and not device.is_cpu else ("fp32",)
     )
