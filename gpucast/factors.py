@@ -82,7 +82,8 @@ class Factors:
         return replace(self, terms={**self.terms, origins[-1]: term})
 
     def _log_value(self, origins: Origins) -> np.ndarray:
-        return sum((self._shifts[own] for own in (TYPICAL, *origins) if own in self._shifts), self._log_priors)
+        applied = dict.fromkeys((TYPICAL, *origins))
+        return sum((self._shifts[own] for own in applied if own in self._shifts), self._log_priors)
 
     @cached_property
     def _log_priors(self) -> np.ndarray:

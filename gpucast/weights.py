@@ -1,6 +1,5 @@
 """What a learned part declares about its weights. Training starts them from it, and checkpoints are read by it."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,24 +15,11 @@ class Weight(NamedTuple):
     start: Any = 0.0  # a number, or one for each column
     noise: float = 0.0  # training starts from up to this far on either side
     spread: Any = 1.0  # the standard deviation of its prior, which is centred on the start
-    columns: tuple[str, ...] = ()  # the features or constants along its last dimension
+    columns: tuple[str, ...] = ()  # the features along its last dimension
     absent: float | None = None  # the value that gives a column no effect, if that is not the start
 
 
 Layout = dict[str, Weight]
-
-
-class Prior(NamedTuple):
-    """A log-normal prior."""
-
-    value: float
-    spread: float = 1.0  # the standard deviation of the logarithm
-
-
-def constants(**priors: Prior) -> Weight:
-    """The logarithms of positive constants. One that no row depends on stays at its prior's value."""
-    values, spreads = zip(*priors.values(), strict=True)
-    return Weight((len(priors),), [math.log(value) for value in values], spread=spreads, columns=tuple(priors))
 
 
 def layer(name: str, inputs: int | Sequence[str], outputs: int, bias: bool = True, zero: bool = False) -> Layout:
@@ -53,7 +39,7 @@ def initial_weights(layout: Layout, seed: int = 0) -> dict[str, np.ndarray]:
 
 
 def by_name(stored: np.ndarray, columns: Sequence[str], weight: Weight) -> np.ndarray:
-    """A stored weight with today's columns. A feature that it lacks has no effect, and a constant has its prior."""
+    """A stored weight with today's columns. A feature that it lacks has no effect."""
     if unknown := [name for name in columns if name not in weight.columns]:
         raise ValueError(f"it has {unknown[0]!r}, which this gpucast does not know.")
     absent = weight.start if weight.absent is None else weight.absent

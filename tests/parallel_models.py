@@ -1,15 +1,18 @@
-"""Graphs and plain one-GPU step times for the tests of the scaling head."""
+"""Graphs and plain one-GPU step times for the tests of the schedule."""
 
 import functools
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import nn
 
+from gpucast.factors import TYPICAL, Factors
 from gpucast.graph.times import StepTime
 from gpucast.graph.trace.capture import capture_module
 from gpucast.hardware.catalogue import find_device
 from gpucast.parallel.rank import RankStep
+from gpucast.parallel.schedule import FACTORS, Schedule
 from gpucast.workload import Workload
 
 A100 = find_device("A100")
@@ -50,10 +53,24 @@ def timer(graph):
             "merged_device_ms": np.array(kernel_ms),
             "merged_host_ms": np.full(len(kernel_ms), 0.01 / len(kernel_of)),
         }
-        return StepTime(latency_ms=total_ms, device_ms=total_ms, host_ms=0.01, **merged)
+        return StepTime(latency_ms=total_ms, device_ms=total_ms, host_ms=0.01, overlap_power=5, **merged)
 
     return time_step
 
 
 def single_gpu_step(graph, workload, device=A100, **more):
     return RankStep(graph, device, workload, timer(graph)(workload.pipeline_batches[1]), **more)
+
+
+def schedule_with(values, origin=TYPICAL, schedule=None):
+    schedule = schedule or Schedule()
+    return replace(schedule, factors=schedule.factors.with_values(values, origin))
+
+
+@functools.cache
+def random_schedule(seed):
+    """Return factors and weights that a fit might have left."""
+    random = np.random.default_rng(seed)
+    weights = {name: values + random.normal(size=values.shape) for name, values in Schedule().weights.items()}
+    term = {name: factor.spread and random.normal() for name, factor in FACTORS.items()}
+    return Schedule(factors=Factors(FACTORS, {TYPICAL: term}), weights=weights)

@@ -15,16 +15,12 @@ _NOTABLE_SHARE = 0.15
 _KIND_NAMES = {"foreach": "optimizer"}
 
 
-def scope_warnings(
-    scope: Scope, device: Device, workload: Workload, graph: Graph, step: StepTime, is_language: bool
-) -> list[str]:
-    # Runs of language models teach only the schedule, so they back no other kind of model.
-    runs = scope.language_runs
-    found = [] if is_language and device.name in runs else _unmeasured_device(scope, device, workload)
+def scope_warnings(scope: Scope, device: Device, workload: Workload, graph: Graph, step: StepTime) -> list[str]:
+    found = _unmeasured_device(scope, device, workload)
     if workload.numerics.arithmetic == "bfloat16" and not device.bf16_tflops:
         found.append(f"The {device.name} has no bfloat16 matrix units, so this assumes slow emulation.")
-    has_runs = any(style(workload) in styles for styles in runs.values())
-    if style(workload) not in scope.styles and not (is_language and has_runs):
+    has_runs = any(style(workload) in styles for styles in scope.language_runs.values())
+    if style(workload) not in scope.styles:
         found.append(f"The training data holds no {style(workload)}{' but that of language models' * has_runs}.")
     if workload.batch > scope.max_batch:
         found.append(f"The batch is beyond the largest in the training data, {scope.max_batch:,}.")

@@ -23,7 +23,7 @@ from gpucast.gnn.checkpoint import load_checkpoint
 from gpucast.gnn.encode import encode
 from gpucast.gnn.predictor import Predictor
 from gpucast.gnn.setting import Setting
-from gpucast.gnn.steps import Question, TimedStep, check_step, step_warnings, time_steps
+from gpucast.gnn.steps import Question, TimedStep, check_step, time_steps
 from gpucast.graph.backend import Backend
 from gpucast.graph.ir import Affine, Graph
 from gpucast.graph.per_graph import per_graph
@@ -35,8 +35,9 @@ from gpucast.graph.transforms.quantise import (
     schemes_in,
     step_quantisation,
 )
+from gpucast.parallel.coverage import parallel_warnings
+from gpucast.parallel.partition import outline
 from gpucast.parallel.rank import ParallelStep
-from gpucast.parallel.summary import outline
 from gpucast.workload import Workload
 
 _backend_of = lru_cache(maxsize=256)(Backend.of)
@@ -162,9 +163,8 @@ class StepForecaster:
         max_batch = captured.footprints.max_batch(device, workload)
         warnings = [] if footprint.fits else [_does_not_fit(request, footprint, max_batch)]
         warnings += [*captured.graph.warnings, *self._thin(rank).warnings(step)]
-        question = Question(Setting(device, workload), captured.encoded, captured.graph)
-        warnings += step_warnings(predictor, question)
-        warnings += scope_warnings(predictor.scope, device, workload, captured.graph, step, question.language)
+        warnings += parallel_warnings(predictor.schedule.measured, captured.graph, device, workload)
+        warnings += scope_warnings(predictor.scope, device, workload, captured.graph, step)
         warnings += node_warnings(request)
         limit = "input" if input_ms > parallel.latency_ms else self._limit(workload, timed)
         if limit == "launch":

@@ -25,9 +25,8 @@ from gpucast.gnn.predictor import Calibration, Predictor
 from gpucast.gnn.scope import Scope
 from gpucast.gnn.vocabulary import Vocabulary
 from gpucast.io.files import write_atomically
-from gpucast.parallel.head import ScalingHead
-from gpucast.parallel.learned import Schedule
-from gpucast.parallel.step import scaling_layout
+from gpucast.parallel import schedule
+from gpucast.parallel.head import HEAD_LAYOUT
 from gpucast.serving.head import FACTORS, GenerationHead
 from gpucast.weights import Layout, by_name
 
@@ -42,11 +41,11 @@ _SUFFIXES = {"weights": "safetensors", "training": "jsonl", "calibration": "json
 
 def save_checkpoint(predictor: Predictor, folder: Path) -> None:
     parts = {f"members.{number}": member.weights for number, member in enumerate(predictor.ensemble.members)}
-    parts["scaling"] = predictor.scaling.weights
+    parts["scaling"] = predictor.schedule.weights
     weights = safetensors.numpy.save(
         {f"{part}.{name}": np.ascontiguousarray(own[name]) for part, own in parts.items() for name in own}
     )
-    layout = predictor.ensemble.members[0].layout(predictor.config, predictor.ensemble.vocabulary) | scaling_layout()
+    layout = predictor.ensemble.members[0].layout(predictor.config, predictor.ensemble.vocabulary) | HEAD_LAYOUT
     files = {"weights": weights, "training": predictor.training_rows, "calibration": predictor.calibration_rows}
     if max(map(len, files.values())) > MAX_FILE_BYTES:
         raise GpucastError(f"A checkpoint holds at most {MAX_FILE_BYTES:,} bytes of weights, and as many of rows.")
@@ -60,7 +59,7 @@ def save_checkpoint(predictor: Predictor, folder: Path) -> None:
         "vocabulary": asdict(predictor.ensemble.vocabulary),
         "columns": {name: weight.columns for name, weight in layout.items() if weight.columns},
         "scope": asdict(predictor.scope),
-        "schedule": asdict(predictor.schedule),
+        "schedule": {"terms": predictor.schedule.factors.terms, "measured": predictor.schedule.measured},
         "generation": {"terms": predictor.generation.factors.terms, "measured": predictor.generation.measured},
         "intervals": predictor.intervals.terms,
         "overhead": asdict(predictor.overhead),
@@ -103,17 +102,19 @@ def _load(folder: Path, index_bytes: bytes) -> Predictor:
     version = check_version(index["version"], CHECKPOINT_VERSION, f"The checkpoint at {folder}")
     if version == CHECKPOINT_VERSION:
         index["rows"] = {kind: _read(folder, kind, digest) for kind, digest in index["rows"].items()}
-    for migrate in (from_version_1, from_version_2)[version - 1 :]:
-        index = migrate(index)
+    stored = safetensors.numpy.load(_read(folder, "weights", index["weights_sha256"]))
+    if version == 1:
+        index = from_version_1(index)
+    if version <= 2:
+        index = from_version_2(index, stored)
     config = Config(**index["config"] | {"data": tuple(index["config"]["data"])})
     vocabulary = Vocabulary(**index["vocabulary"])
-    stored = safetensors.numpy.load(_read(folder, "weights", index["weights_sha256"]))
     network = _NETWORKS[index["network"]]
     layout = network.layout(config, vocabulary)
     members = [
         network(_take(stored, f"members.{number}", layout, index["columns"])) for number in range(config.members)
     ]
-    scaling = ScalingHead(_take(stored, "scaling", scaling_layout(), index["columns"]))
+    head = _take(stored, "scaling", HEAD_LAYOUT, index["columns"])
     if stored:
         raise ValueError(f"its settings have no place for the weight {min(stored)}.")
     generation = index["generation"]
@@ -121,8 +122,11 @@ def _load(folder: Path, index_bytes: bytes) -> Predictor:
         config=config,
         ensemble=Ensemble(members, vocabulary, config.edges),
         scope=Scope(**index["scope"]),
-        scaling=scaling,
-        schedule=Schedule(**index.get("schedule", {})),
+        schedule=schedule.Schedule(
+            factors=Factors(schedule.FACTORS, index["schedule"]["terms"]),
+            weights=head,
+            measured=index["schedule"]["measured"],
+        ),
         generation=GenerationHead(factors=Factors(FACTORS, generation["terms"]), measured=generation["measured"]),
         intervals=Factors(WEIGHTS, index["intervals"]),
         overhead=Overhead(**index["overhead"]),

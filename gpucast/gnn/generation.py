@@ -21,7 +21,7 @@ from gpucast.graph.generation.engine import joined
 from gpucast.graph.ir import Graph
 from gpucast.graph.times import StepTime
 from gpucast.hardware.device import Device
-from gpucast.parallel.collectives import Ring, to_columns
+from gpucast.parallel.collectives import Ring
 from gpucast.serving.caveats import check_lengths, generation_warnings
 from gpucast.serving.head import (
     Columns,
@@ -101,13 +101,15 @@ def head_inputs(predictor: Predictor, questions: Sequence[GenerationQuestion]) -
     devices = [each.setting.device for each in questions]
     steps = _step_columns(predictor, [plan[kind] for kind in range(3) for plan in plans], devices * 3)  # type: ignore[misc]
     rings = [_ring(each.setting.device, each.rank.setup.tensor, *_links(each.setting.workload)) for each in questions]
-    cost = predictor.scaling.cost(to_columns(rings))
+    cost = predictor.schedule.ring_cost(rings)
     steps["exchange_latency_ms"] = steps.pop("exchanges") * cost.latency_ms
     steps["exchange_ms"] = steps.pop("exchanged_bytes") * cost.ms_per_byte
     steps["reread_ms"] = steps.pop("reread_bytes") / [device.memory_gbps * 1e6 for device in devices]
     rows = list(map(_plan_row, questions, plans))
     columns = dict(zip(rows[0], np.array([list(row.values()) for row in rows], float).T, strict=True))
-    return HeadInputs(questions, memories, plans, Columns(steps, columns | {"knee": np.full(len(rows), cost.knee)}))
+    power = np.mean([member.overlap_power for member in predictor.ensemble.members], dtype=float)
+    columns |= {"knee": cost.knee, "overlap_power": np.full(len(rows), power)}
+    return HeadInputs(questions, memories, plans, Columns(steps, columns))
 
 
 def _step_columns(predictor: Predictor, steps: list[Step], devices: list[Device]) -> dict[str, np.ndarray]:

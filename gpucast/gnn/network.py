@@ -162,6 +162,11 @@ class Network:
         batch.work.update(load=work.pop("load"), node=node, setting=setting)
         batch.pairs.update({name: values[row] for name, values in work.items()}, work_row=row)
 
+    @property
+    def overlap_power(self) -> Array:
+        """The power with which `overlap` joins a GPU's time and that of a host that runs ahead of it."""
+        return 1 + self.xp.exp(math.log(4) + self.weights["host_terms"][-1])
+
     def __call__(self, batch: Batch, nodes: Array | None = None) -> Times:
         """`nodes` is `embed_nodes(batch)`, for a caller that has it already."""
         xp, settings = self.xp, batch.settings
@@ -170,7 +175,7 @@ class Network:
         pair_device_ms = self._soft_maximum(roofs_ms[:-1]) + roofs_ms[-1]
         pair_host_ms = self._dispatch_ms(batch, nodes)
 
-        always, autograd, compiled, _, sharpness = self.weights["host_terms"]
+        always, autograd, compiled, *_ = self.weights["host_terms"]
         host, device, upload = self.embed_system(batch).T
         host = host * (1 - settings["host_is_given"]) + always
         host = host + autograd * settings["autograd"] + compiled * settings["compile"]
@@ -184,7 +189,7 @@ class Network:
         upload_ms = settings["pageable"] * settings["input_bytes"] / _PAGEABLE_BYTES_PER_MS * xp.exp(upload)
         upload_ms = upload_ms + settings["input_bytes"] / settings["pinned_bytes_per_ms"]
 
-        power = 1 + (1 - settings["serial"]) * xp.exp(math.log(4) + sharpness)
+        power = 1 + (1 - settings["serial"]) * (self.overlap_power - 1)
         busy_ms, host_share = overlap(device_ms, host_ms, power)
         return Times(busy_ms + upload_ms, device_ms, host_ms, host_share, power, pair_device_ms, pair_host_ms, roofs_ms)
 

@@ -15,9 +15,7 @@ from gpucast.gnn.scope import Scope
 from gpucast.gnn.setting import Setting
 from gpucast.hardware.device import Device
 from gpucast.hardware.links import find_link, find_network
-from gpucast.parallel.head import ScalingHead
-from gpucast.parallel.learned import Schedule
-from gpucast.parallel.step import untrained_head
+from gpucast.parallel.schedule import Schedule
 from gpucast.serving.head import GenerationHead
 from gpucast.workload import Timing, Workload
 
@@ -60,7 +58,6 @@ class Predictor:
     config: Config
     ensemble: Ensemble
     scope: Scope
-    scaling: ScalingHead = field(default_factory=untrained_head)
     schedule: Schedule = field(default_factory=Schedule)
     generation: GenerationHead = field(default_factory=GenerationHead)
     intervals: Factors = field(default_factory=lambda: Factors(WEIGHTS))
@@ -97,7 +94,7 @@ class Predictor:
             known_source: Whether the schedule has terms for the setting's source.
         """
         device, workload, mesh = setting.device, setting.workload, setting.workload.mesh
-        is_split = mesh.tensor > 1 or mesh.pipeline > 1
+        is_split = mesh.replicas < workload.gpus
         is_divided = is_split or mesh.shard > 1
         unknown_system = self.ensemble.vocabulary.system_number(setting) == 0
         host_bound, communication = host_share**0.5, max(communication_share, 0.0) ** 0.5

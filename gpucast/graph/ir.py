@@ -184,11 +184,12 @@ class Gradient(NamedTuple):
 
 
 class Collective(NamedTuple):
-    """An exchange among the GPUs that share each matmul, which a transform adds and a trace never has."""
+    """An exchange among the GPUs along one axis of the mesh, which a transform adds and a trace never has."""
 
-    operation: Literal["all_reduce", "all_gather", "reduce_scatter"]
+    operation: Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all"]
     size_bytes: Affine  # of the whole tensor: after a gather, and before a scatter
     node: int  # the node after which it starts
+    axis: str = "tensor"
 
 
 @dataclass(frozen=True, kw_only=True)

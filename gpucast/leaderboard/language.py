@@ -18,11 +18,11 @@ from gpucast.gnn.config import Config
 from gpucast.gnn.predictor import Predictor
 from gpucast.leaderboard.methods import Method, own_fit
 from gpucast.leaderboard.store import Answer, save_answer
-from gpucast.leaderboard.tasks import Task, blinded, checked_times, trained_network
+from gpucast.leaderboard.tasks import Task, blinded, checked_times, network_answer, trained_network
 from gpucast.leaderboard.training_baselines import training_table
 from gpucast.serving.head import TIMES
 from gpucast.training.corpus import Corpus, Progress, build_corpus
-from gpucast.training.fit import with_intervals, with_scaling
+from gpucast.training.fit import with_held_out_schedule, with_schedule
 from gpucast.training.generation import (
     GenerationCases,
     answer_generations,
@@ -31,7 +31,7 @@ from gpucast.training.generation import (
     with_generation,
 )
 from gpucast.training.overhead import fit_overhead, memory_cases
-from gpucast.training.schedule import answer_cases, schedule_cases, with_schedule
+from gpucast.training.schedule import schedule_cases
 
 _MEMORY = "peak_allocated_bytes", "fits"
 
@@ -77,23 +77,19 @@ def run_head_tasks(
     corpus: Corpus, language: LanguageRows, task: Task, config: Config, keys: dict[HeadRun, str]
 ) -> None:
     """Our answers in these runs of one split, which go to the cache under their keys. `task` trains the network."""
-    predictor = _under_the_heads(blinded(corpus, task.run), task, config)
-    training = language.training
+    corpus, training = blinded(corpus, task.run), language.training
+    predictor, others = with_held_out_schedule(trained_network(corpus, task, config), corpus, task.run)
+    measured = corpus.take([*task.run.train, *task.run.validation])
+    predictor = replace(predictor, overhead=fit_overhead(memory_cases(measured)))
     if task.split in LLM_SPLITS:
-        cases = schedule_cases(predictor, training)
-        memory = memory_answer(predictor, training)
+        cases, memory = schedule_cases(predictor.ensemble, training), memory_answer(predictor, training)
         for run, key in keys.items():
-            fitted = with_schedule(predictor, cases.take(run.train))
-            step_ms, single_ms, _, uncertainty = answer_cases(fitted, cases.take(run.test))
-            times = {
-                "latency_ms": step_ms,
-                "latency_range_ms": fitted.ranges_ms(step_ms, uncertainty),
-                "single_ms": single_ms,
-            }
-            save_answer(key, times | {name: values[run.test] for name, values in memory.items()})
+            fitted = with_schedule(predictor, others + [cases[index] for index in run.train], task.run)
+            sizes = {name: values[run.test] for name, values in memory.items()}
+            save_answer(key, network_answer(fitted, training, run.test) | sizes)
         return
     known = training.where(lambda row: may_be_fitted(row) and not task.run.holds_out(row.device))
-    predictor = with_schedule(predictor, schedule_cases(predictor, known))
+    predictor = with_schedule(predictor, others + schedule_cases(predictor.ensemble, known), task.run)
     requests = generation_cases(predictor, language.of(task.split))
     for run, key in keys.items():
         save_answer(
@@ -129,11 +125,3 @@ def baseline_answer(method: Method, language: LanguageRows, split: str, run: Hea
 
 def _unprobed(row: Measurement) -> Measurement:
     return replace(row, device=spec_sheet_only(row.device))
-
-
-def _under_the_heads(corpus: Corpus, task: Task, config: Config) -> Predictor:
-    """The network, and all that is fitted without a run of a language model."""
-    run = task.run
-    predictor = with_scaling(trained_network(corpus, task, config), corpus, run)
-    predictor = with_intervals(predictor, corpus, np.concatenate([run.validation, run.head_validation]))
-    return replace(predictor, overhead=fit_overhead(memory_cases(corpus.take([*run.train, *run.validation]))))

@@ -39,7 +39,7 @@ _NETWORK_CODE = (
 # Only the splits of language models run these.
 _LANGUAGE_FITS = (
     *("gnn/generation.py", "gnn/overhead.py"),
-    *("training/generation.py", "training/overhead.py", "training/schedule.py"),
+    *("training/generation.py", "training/overhead.py"),
 )
 # These cannot change the other splits' answers, or their effect is hashed as data and settings.
 _NO_EFFECT = (
@@ -49,8 +49,8 @@ _NO_EFFECT = (
     *_LANGUAGE_FITS,
 )
 _AFTER_TRAINING = (
-    *("gnn/intervals.py", "gnn/language.py", "gnn/part_times.py", "gnn/predictor.py", "gnn/steps.py"),
-    *("training/cases.py", "training/scaling.py", "training/scoring.py"),
+    *("gnn/intervals.py", "gnn/part_times.py", "gnn/predictor.py", "gnn/steps.py"),
+    *("training/schedule.py", "training/scoring.py"),
     *("training/factors.py", "training/intervals.py"),
 )
 _HEAD_CODE = (

@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from scipy.optimize import nnls
 
-from gpucast.parallel.axes import replicate
-from gpucast.parallel.step import replicas_of
-from gpucast.parallel.summary import outline
-from gpucast.training.cases import ScalingCase
+from gpucast.hardware.links import find_link, find_network
+from gpucast.parallel.collectives import Ring
+from gpucast.parallel.partition import outline
+from gpucast.training.schedule import Case
 
-Cases = Sequence[ScalingCase]
+Cases = Sequence[Case]
 
 _HOP_MS = 0.005
 
@@ -49,7 +49,7 @@ def convmeter_update(training_cases: Cases, cases: Cases, single_ms: np.ndarray)
         known = [case for case in training_cases if case.single_ms and _kind(case) == kind]
         if not known:
             continue
-        measured_ms, alone_ms = np.array([(case.measurement.latency_ms, case.single_ms) for case in known]).T
+        measured_ms, alone_ms = np.array([(case.row.latency_ms, case.single_ms) for case in known]).T
         coefficients = nnls(_update_terms(known) / measured_ms[:, None], 1 - alone_ms / measured_ms)[0]
         asked = [index for index, each in enumerate(kinds) if each == kind]
         added_ms[asked] = _update_terms([cases[index] for index in asked]) @ coefficients
@@ -68,8 +68,11 @@ def _ring_ms(cases: Cases) -> np.ndarray:
     """2 (n - 1) hops, each of 1/n of the gradients, at the nominal speed of the slowest link."""
     times = []
     for case in cases:
-        workload = case.measurement.workload
-        group = (replicas_of(workload) or replicate.REPLICAS).ring(case.measurement.device, workload)
+        device, workload = case.row.device, case.row.workload
+        per_node = workload.gpus if workload.mesh.threads > 1 else workload.gpus_per_node
+        group = Ring.of(
+            device, workload.gpus, per_node, find_link(workload.link, device), find_network(workload.network)
+        )
         speeds = [group.link_gigabytes_per_s] * (group.local_gpus > 1)
         speeds += [group.network_gigabytes_per_s] * (group.nodes > 1)
         size_bytes = outline(case.step.graph).gradient_bytes
@@ -77,15 +80,12 @@ def _ring_ms(cases: Cases) -> np.ndarray:
     return np.array(times)
 
 
-def _kind(case: ScalingCase) -> tuple[str, str, bool]:
-    workload = case.measurement.workload
+def _kind(case: Case) -> tuple[str, str, bool]:
+    workload = case.row.workload
     return workload.strategy, workload.mode, workload.nodes > 1
 
 
 def _update_terms(cases: Cases) -> np.ndarray:
     return np.array(
-        [
-            (outline(c.step.graph).weight_tensors, c.step.graph.parameters / 1e6, c.measurement.workload.gpus)
-            for c in cases
-        ]
+        [(outline(c.step.graph).weight_tensors, c.step.graph.parameters / 1e6, c.row.workload.gpus) for c in cases]
     )

@@ -22,9 +22,9 @@ from gpucast.leaderboard.methods import Method, own_fit
 from gpucast.leaderboard.scaling_baselines import SCALING_BASELINES
 from gpucast.leaderboard.store import Answer, entry_path, save_answer
 from gpucast.schema import keywords_of
-from gpucast.training.cases import scaling_cases
 from gpucast.training.corpus import Corpus
-from gpucast.training.fit import fit_networks, with_intervals, with_scaling
+from gpucast.training.fit import fit_networks, with_held_out_schedule, with_intervals, with_schedule
+from gpucast.training.schedule import schedule_cases
 from gpucast.training.scoring import answer_rows
 from gpucast.workload import Workload
 
@@ -82,15 +82,16 @@ def trained_network(corpus: Corpus, task: Task, config: Config) -> Predictor:
 
 
 def _answer_run(predictor: Predictor, corpus: Corpus, run: Run, tasks: list[Task]) -> None:
-    held = run.validation
     if needs_head(corpus, run):
-        predictor, held = with_scaling(predictor, corpus, run), np.concatenate([held, run.head_validation])
+        predictor, taught = with_held_out_schedule(predictor, corpus, run)
+        predictor = with_schedule(predictor, taught, run)
+    else:
+        predictor = with_intervals(predictor, corpus, run.validation)
     for task in tasks:
         if task.method.kind == "network":
-            save_answer(task.key, network_answer(with_intervals(predictor, corpus, held), corpus, run.test))
+            save_answer(task.key, network_answer(predictor, corpus, run.test))
     if baselines := [task for task in tasks if task.method.kind == "scaling"]:
-        known = np.concatenate([run.head_train, run.head_validation])
-        taught, cases = (scaling_cases(corpus, part, predictor.ensemble) for part in (known, run.test))
+        cases = schedule_cases(predictor.ensemble, corpus, run.test)
         single_ms = answer_rows(predictor, corpus, run.test).single_ms
         for task in baselines:
             step_ms = SCALING_BASELINES[task.method.name](taught, cases, single_ms)

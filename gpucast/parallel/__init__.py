@@ -1,1 +1,1 @@
-"""From one GPU to many: collectives, the learned scaling head, and the parallel strategies."""
+"""From one GPU to many: the axes of the mesh, the schedule with its scaling head, and the fullest GPU's memory."""

@@ -3,23 +3,72 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from gpucast.arrays import Array
+from gpucast.factors import Factor
 from gpucast.hardware.device import Device
 from gpucast.hardware.links import Link, find_link, find_network
-from gpucast.weights import Prior, constants
 from gpucast.workload import RANK_ORDER, Workload
 
 ArrayColumns = dict[str, Array]
+Operation = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send_recv"]
 
+# The bytes that each operation moves over a link, as a share of an all-reduce's. Between two GPUs an all-reduce moves
+# as many bytes each way as a send does.
+MOVED_SHARES: dict[Operation, float] = {
+    "all_reduce": 1,
+    "all_gather": 0.5,
+    "reduce_scatter": 0.5,
+    "all_to_all": 0.5,
+    "send_recv": 1,
+}
+OPERATIONS = tuple(MOVED_SHARES)
 _BYTES_PER_MS = 1e6  # at one gigabyte per second
-# From NCCL's tables: against an all-reduce, a gather or a scatter has this share of the latency, and half of the time
-# for its bytes, plus within a node this over the number of GPUs.
-_ONE_WAY_LATENCY = 0.7
-_ONE_WAY_EXCESS = 0.2
+
+
+def by_source(prior: float, spread: float, source_spread: float) -> Factor:
+    """Return a factor that differs between sources, and by half as much between the systems of one source."""
+    return Factor(prior, spread, {"source": source_spread, "system": source_spread / 2})
+
+
+def _by_system(prior: float, spread: float, system_spread: float) -> Factor:
+    return Factor(prior, spread, {"system": system_spread})
+
+
+# Names that end in _s_per_gb are costs that no faster link removes. Those in _factor multiply the nominal time.
+# "crowded" ones grow with each doubling of the GPUs in a node beyond two.
+RING_FACTORS = {
+    "launch_us": Factor(5, 1),
+    "hop_us": Factor(1, 1),
+    "pcie_hop_us": Factor(0.5, 1),
+    "staged_hop_us": Factor(2, 1),
+    "network_hop_us": by_source(5, 0.5, 0.7),
+    "tcp_hop_us": _by_system(50, 0.7, 0.7),
+    "ring_hop_us": by_source(3, 0.5, 0.7),  # for each GPU beyond the node, in a collective that has no tree
+    "knee": Factor(0.3, 1),
+    "network_knee": by_source(0.3, 0.7, 0.5),
+    "link_factor": Factor(1.1, 0.3),
+    "few_gpus_factor": Factor(0.3, 1),  # NCCL opens fewer channels between fewer GPUs
+    "link_s_per_gb": Factor(1e-4, 1),
+    "pcie_factor": Factor(0.1, 1),
+    "pcie_s_per_gb": _by_system(0.005, 1, 1),
+    "crowded_pcie_s_per_gb": _by_system(0.005, 1, 1),
+    "staged_s_per_gb": _by_system(0.05, 1, 0.5),
+    "crowded_staged_s_per_gb": _by_system(0.05, 1, 0.5),
+    "network_loss": by_source(0.15, 0.5, 1),
+    "network_s_per_gb": by_source(2e-4, 0.5, 1.5),
+    # The kernel's stack moves 10 to 20 Gb/s over the few sockets that NCCL opens.
+    "tcp_s_per_gb": _by_system(0.5, 0.5, 0.5),
+}
+# Each other operation has a share of an all-reduce's latency. Within a node its bytes take longer than MOVED_SHARES
+# says, by its excess over the number of GPUs.
+OPERATION_FACTORS = {
+    **{f"{name}_latency": Factor(0.7, 0.5) for name in OPERATIONS[1:]},
+    **{f"{name}_excess": Factor(0.3, 1) for name in OPERATIONS[1:]},
+}
 
 
 class Ring(NamedTuple):
@@ -56,10 +105,11 @@ class Ring(NamedTuple):
         )
 
     @classmethod
-    def along(cls, device: Device, workload: Workload, axis: str) -> "Ring":
-        """The slowest of the groups of GPUs that lie along one axis of the mesh. For a pipeline that is a pair.
+    def along(cls, device: Device, workload: Workload, axis: str, pairs: bool = False) -> "Ring":
+        """Return the slowest of the groups of GPUs that lie along one axis of the mesh.
 
         All of a node's groups use its network at once, so each has the share of the adapters that it has of the GPUs.
+        With `pairs`, only neighbours along the axis exchange anything.
         """
         mesh, per_node = workload.mesh, min(workload.gpus_per_node, workload.gpus)
         gpus = getattr(mesh, axis)
@@ -72,7 +122,7 @@ class Ring(NamedTuple):
         if link.island_gpus:
             link = replace(link.among((local - 1) * stride + 1), island_gpus=None)
         share = local / per_node
-        if axis == "pipeline":
+        if pairs:
             gpus, local, share = 2, 1 if nodes > 1 else 2, 1 / min(stride, per_node)
         network = replace(network, gigabytes_per_s=network.gigabytes_per_s * share)
         slots = local * find_link("pcie", device).gigabytes_per_s
@@ -86,51 +136,24 @@ class RingCost(NamedTuple):
 
     latency_ms: Array
     ms_per_byte: Array
-    knee: Array
-
-    def all_reduce_ms(self, size_bytes: Array, calls: Array = 1.0) -> Array:
-        """The time of `calls` all-reduces that share `size_bytes` between them. Rings are the last dimension."""
-        fixed, moving = calls * self.latency_ms, size_bytes * self.ms_per_byte
-        # Messages of middling size reach neither limit.
-        return fixed + moving + self.knee * (fixed * moving + 1e-12) ** 0.5
+    knee: Array  # messages of middling size reach neither limit, and take this much of their geometric mean longer
+    relay_ms: Array  # what an operation that has no tree adds to its latency, by going round the whole ring
+    excess_share: Array  # the share of an operation's excess that applies
 
 
-def to_columns(rows: Sequence[NamedTuple]) -> ArrayColumns:
-    """Rows of numbers as one array per field."""
-    return dict(zip(rows[0]._fields, np.array(rows, float).T, strict=True))
-
-
-# Names that end in _s_per_gb are costs that no faster link removes. Those in _factor multiply the nominal time.
-# "crowded" ones grow with each doubling of the GPUs in a node beyond two.
-COLLECTIVE_CONSTANTS = constants(
-    launch_us=Prior(5),
-    hop_us=Prior(1),
-    pcie_hop_us=Prior(0.5),
-    staged_hop_us=Prior(2),
-    network_hop_us=Prior(5),
-    tcp_hop_us=Prior(50),
-    knee=Prior(0.3),
-    link_factor=Prior(1.1, 0.3),
-    few_gpus_factor=Prior(0.3),  # NCCL opens fewer channels between fewer GPUs
-    link_s_per_gb=Prior(1e-4),
-    pcie_factor=Prior(0.1),
-    pcie_s_per_gb=Prior(0.005),
-    crowded_pcie_s_per_gb=Prior(0.005),
-    staged_s_per_gb=Prior(0.05),
-    crowded_staged_s_per_gb=Prior(0.05),
-    network_loss=Prior(0.1, 0.5),
-    network_s_per_gb=Prior(2e-4),
-    tcp_s_per_gb=Prior(0.5),  # the kernel's stack moves 10 to 20 Gb/s over the few sockets that NCCL opens
-)
+def to_columns(rows: Sequence[Sequence[float]], names: Sequence[str] = ()) -> ArrayColumns:
+    """Return rows of numbers as one array for each of `names`, which by default are the rows' fields."""
+    names = names or rows[0]._fields  # type: ignore[attr-defined]
+    return dict(zip(names, np.array(rows, float).reshape(-1, len(names)).T, strict=True))
 
 
 def ring_cost(c: ArrayColumns, ring: ArrayColumns, xp: Any) -> RingCost:
-    """Latency and bandwidth of a ring all-reduce, under the constants `c`.
+    """Return the latency and the time per byte of a ring all-reduce, under the `RING_FACTORS` in `c`.
 
     latency   = launch + hops inside nodes * hop + hops between nodes * network hop
     per byte  = 2 (n - 1) / n * the slowest of: the link, the network, and the TCP stack
 
-    All constants are positive, and PCIe, staging and TCP each add to the cost of the better choice. So a link
+    All factors are positive, and PCIe, staging and TCP each add to the cost of the better choice. So a link
     with worse figures is never faster.
     """
     gpus, local, pcie, staged, tcp = (ring[name] for name in ("gpus", "local_gpus", "pcie", "staged", "tcp"))
@@ -147,23 +170,33 @@ def ring_cost(c: ArrayColumns, ring: ArrayColumns, xp: Any) -> RingCost:
     network_hop_us = c["network_hop_us"] + tcp * c["tcp_hop_us"] + ring["network_latency_us"]
     # Between nodes NCCL turns to a tree where latency matters.
     latency_us = c["launch_us"] + 2 * (local - 1) * hop_us + 2 * xp.log2(ring["nodes"]) * network_hop_us
-    return RingCost(latency_us / 1000, 2 * (gpus - 1) / gpus * s_per_gb / _BYTES_PER_MS, c["knee"])
+    in_node = 1.0 * (ring["nodes"] == 1)
+    return RingCost(
+        latency_ms=latency_us / 1000,
+        ms_per_byte=2 * (gpus - 1) / gpus * s_per_gb / _BYTES_PER_MS,
+        knee=in_node * c["knee"] + (1 - in_node) * c["network_knee"],
+        relay_ms=(gpus - local) * c["ring_hop_us"] / 1000,
+        excess_share=in_node / gpus,
+    )
 
 
-def collective_ms(c: ArrayColumns, traffic: ArrayColumns, ring: ArrayColumns, xp: Any) -> Array:
-    """The time of any collective on GPUs that do nothing else, from that of an all-reduce.
+def collective_ms(c: ArrayColumns, cost: RingCost, operation: Array, size_bytes: Array, calls: Array, xp: Any) -> Array:
+    """Return the time of collectives on GPUs that do nothing else.
 
     Args:
-        c: The constants of `ring_cost`, with the schedule's `ring_hop_us` and `network_knee`.
-        traffic: The `size_bytes` that `calls` share, and whether they are `one_way` (gathers or scatters) or a `send`.
-            An all-reduce between two GPUs moves as many bytes each way as a send does.
-        ring: For each of those.
+        c: The `OPERATION_FACTORS`. This and every other argument but `xp` has a value for each collective.
+        cost: That of an all-reduce on the collective's ring.
+        operation: An index into `OPERATIONS`.
+        size_bytes: The size of the whole tensors, which the calls share between them.
+        calls: The number of calls.
         xp: The operations for these arrays.
     """
-    cost, one_way, in_node = ring_cost(c, ring, xp), traffic["one_way"], ring["nodes"] == 1
-    latency_ms = cost.latency_ms * _ONE_WAY_LATENCY ** (one_way + traffic["send"])
-    # Between nodes an all-reduce can take a tree, but a gather goes round the whole ring.
-    latency_ms = latency_ms + one_way * (ring["gpus"] - ring["local_gpus"]) * c["ring_hop_us"] / 1000
-    size_bytes = traffic["size_bytes"] * (0.5 + in_node * _ONE_WAY_EXCESS / ring["gpus"]) ** one_way
-    knee = in_node * cost.knee + ~in_node * c["network_knee"]
-    return RingCost(latency_ms, cost.ms_per_byte, knee).all_reduce_ms(size_bytes, traffic["calls"])
+    latency = sum(
+        (c[f"{name}_latency"] * (operation == OPERATIONS.index(name)) for name in OPERATIONS[1:]), operation == 0
+    )
+    excess = sum(c[f"{name}_excess"] * (operation == OPERATIONS.index(name)) for name in OPERATIONS[1:])
+    moved = sum(share * (operation == OPERATIONS.index(name)) for name, share in MOVED_SHARES.items())
+    # An all-reduce can take a tree, and a send has one hop. The others go round the whole ring.
+    fixed_ms = calls * (latency * cost.latency_ms + (moved < 1) * cost.relay_ms)
+    moving_ms = size_bytes * moved * (1 + excess * cost.excess_share) * cost.ms_per_byte
+    return fixed_ms + moving_ms + cost.knee * xp.sqrt(fixed_ms * moving_ms + 1e-12)

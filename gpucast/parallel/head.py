@@ -1,22 +1,23 @@
-"""The scaling head: how collectives fare beside a running step, from the graph, the device and the link."""
+"""The scaling head: how collectives fare beside a running step, from embeddings of the graph, device and link."""
 
 import math
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from gpucast import arrays
 from gpucast.arrays import Array
-from gpucast.parallel.collectives import COLLECTIVE_CONSTANTS, ArrayColumns, RingCost, ring_cost
-from gpucast.weights import Layout, Prior, Weight, Weights, constants, layer
+from gpucast.factors import Factor
+from gpucast.parallel.collectives import ArrayColumns, RingCost, by_source
+from gpucast.parallel.work import WorkColumns
+from gpucast.weights import Layout, Weight, Weights, layer
 
 _GRAPH_FEATURES = ("weight_bytes", "weight_tensors", "step_ms", "conv_share", "host_share")
 _DEVICE_FEATURES = ("tflops", "memory_bandwidth", "sms", "old_software")
 _LINK_FEATURES = ("time_per_byte", "latency", "pcie", "staged", "tcp")
 _WIDTH = 8
 _LINK_WIDTH = 4
+_TYPICAL_HOST_MS_PER_NODE = 0.015
 
 
-def context_layout(part: str, outputs: int) -> Layout:
+def _context_layout(part: str, outputs: int) -> Layout:
     return {
         **layer(f"{part}.context.read_graph", _GRAPH_FEATURES, _WIDTH),
         **layer(f"{part}.context.read_device", _DEVICE_FEATURES, _WIDTH, bias=False),
@@ -24,130 +25,100 @@ def context_layout(part: str, outputs: int) -> Layout:
     }
 
 
-# Every axis uses these. They are fitted to steps under DistributedDataParallel, and to all-reduce tables.
-EXCHANGE_LAYOUT = {
-    "ddp.collectives.constants.log_values": COLLECTIVE_CONSTANTS,
-    **context_layout("ddp", 3 + 2 * _LINK_WIDTH),
+# The layers named `ddp` serve every step whose GPUs have a process each, and those named `dp` serve threads.
+HEAD_LAYOUT = {
+    **_context_layout("ddp", 3 + 2 * _LINK_WIDTH),
     "ddp.link_log_weights": Weight((_LINK_WIDTH, len(_LINK_FEATURES)), -1, 1, columns=_LINK_FEATURES, absent=-math.inf),
     "ddp.link_bias": Weight((_LINK_WIDTH, 1), -1),
-    "ddp.constants.log_values": constants(
-        slowdown=Prior(1.1, 0.3),
-        unhidden_odds=Prior(0.25),
-        slowdown_gate=Prior(0.05),
-        unhidden_gate=Prior(0.1),
-        jitter=Prior(0.005),
-        loader_jitter=Prior(0.005),
-        host_jitter=Prior(0.02),
-        hook_ms=Prior(0.02),
-        bucket_copies=Prior(4, 0.5),
-        # The rest describe AdaptDL, which measured Sia's rows. They never reach a user's prediction.
-        harness_factor=Prior(1, 0.3),
-        harness_ms_per_tensor=Prior(0.3),
-        harness_copies=Prior(20),
-        harness_kept=Prior(1, 0.3),  # on one GPU it does other work than on several
-        harness_backward_odds=Prior(1),
-        harness_jitter=Prior(0.01),
-        harness_upload_ms_per_mb=Prior(0.02),
-    ),
+    **_context_layout("dp", 2),
+}
+HEAD_FACTORS = {
+    "slowdown": Factor(1.1, 0.3),
+    "slowdown_gate": Factor(0.05, 1),
+    "unhidden_odds": by_source(0.25, 1, 0.5),
+    "unhidden_gate": Factor(0.1, 1),
+    # The wait for the slowest GPU has a constant part, and parts for a limiting host, a loader and a harness.
+    "jitter": by_source(0.005, 1, 0.7),
+    "host_jitter": Factor(0.02, 1),
+    "loader_jitter": Factor(0.005, 1),
+    "harness_jitter": Factor(0.01, 1),
+    "threads_host_power": Factor(0.7, 0.3),  # how closely the threads' costs follow the host's time for each node
 }
 
 
-class StepColumns(NamedTuple):
-    """S steps, as arrays."""
+class Efficiency(NamedTuple):
+    """What the head gives the schedule. The first two have a value for each group, and the others for each step."""
 
-    summary: ArrayColumns  # each [S]
-    ring: ArrayColumns  # each [S]
-    probes: Array  # [3, PROBES, S]
-
-
-class Scaled(NamedTuple):
-    step_ms: Array  # [S]
-    exposed_ms: Array  # [S]: the communication that nothing hides
+    slowdown: Array  # of a collective, against the same one on idle GPUs
+    unhidden: Array  # the share of a transfer beside kernels that delays them all the same
+    jitter: Array  # the wait for the slowest GPU, as a share of the kernels for each doubling of the GPUs
+    host_slowdown: Array  # the factor on the host's overheads
 
 
-class Exchange(NamedTuple):
-    """How collectives fare beside a running step. Each is [S]."""
+def scaling_head(c: ArrayColumns, weights: Weights, columns: WorkColumns, cost: RingCost, xp: Any) -> Efficiency:
+    """Return the efficiency and the overlap of each step's exchanges.
 
-    cost: RingCost
-    slowdown: Array  # against the same collective on idle GPUs
-    unhidden: Array  # the share of overlapped communication that delays the step all the same
-    jitter: Array  # the wait for the slowest replica, as a share of the step
-    handling_ms: Array  # the hooks on the gradients, and their copies into and out of buckets
-
-    def exposed_ms(self, total_ms: Array, overhang_ms: Array) -> Array:
-        """`overhang_ms` is the part of `total_ms` that would be left over with perfect overlap."""
-        overhang_ms = overhang_ms.clip(min=0)
-        return overhang_ms + self.unhidden * (total_ms - overhang_ms)
-
-
-@dataclass(frozen=True)
-class ScalingHead:
-    """The learned quantities that the axes build a step's time from.
+    The link's embedding only rises with the link's slowness, and enters through positive gates. So whatever the
+    weights, a link with worse figures has no lower slowdown and hides no more.
 
     Args:
-        weights: As `scaling_layout` names them.
-        xp: The operations for these weights and for the steps: `gpucast.arrays`, or their twins for torch.
+        c: The `HEAD_FACTORS` of each step.
+        weights: The layers of `HEAD_LAYOUT`.
+        columns: The steps.
+        cost: That of an all-reduce on each group's ring.
+        xp: The operations for these arrays.
     """
+    rank, group = columns.rank, columns.groups
+    features = _features(rank, xp)
+    context = _context(weights, "ddp", *features, xp)
+    threads_host, threads_slowdown = xp.exp(_context(weights, "dp", *features, xp) / 2)
 
-    weights: Weights
-    xp: Any = arrays
+    def of_groups(values: Array) -> Array:
+        return xp.take(values, group["step"], values.ndim - 1)
 
-    def constants(self, part: str, layout: Layout = EXCHANGE_LAYOUT) -> dict[str, Array]:
-        name = f"{part}.constants.log_values"
-        return dict(zip(layout[name].columns, self.xp.exp(self.weights[name]), strict=True))
+    slowness = [xp.log(cost.ms_per_byte * 2e7) / 2, xp.log(cost.latency_ms * 30) / 2]
+    slowness += [group["pcie"], group["staged"], group["tcp"]]
+    link = xp.sigmoid(xp.exp(weights["ddp.link_log_weights"]) @ xp.stack(slowness) + weights["ddp.link_bias"])
+    gates = of_groups(xp.exp(context[3:])).reshape(2, _LINK_WIDTH, len(group["step"]))
+    slowdown_gate, unhidden_gate = (gates * link).sum(1)
+    slowdown = of_groups(c["slowdown"] * xp.exp(context[0] / 2)) * xp.exp(of_groups(c["slowdown_gate"]) * slowdown_gate)
+    unhidden = of_groups(context[1] + xp.log(c["unhidden_odds"])) + of_groups(c["unhidden_gate"]) * unhidden_gate
+    jitter = c["jitter"] * xp.exp(context[2]) + c["host_jitter"] * rank["host_share"]
+    jitter = jitter + c["loader_jitter"] * rank["loader"] + c["harness_jitter"] * rank["harness"]
 
-    def cost(self, ring: ArrayColumns) -> RingCost:
-        return ring_cost(self.constants("ddp.collectives"), ring, self.xp)
+    threads, processes = rank["in_threads"], 1 - rank["in_threads"]
+    host_pace = rank["host_ms_per_node"] / _TYPICAL_HOST_MS_PER_NODE + 1e-9
+    return Efficiency(
+        slowdown=of_groups(processes) * slowdown + of_groups(threads * threads_slowdown),
+        unhidden=xp.sigmoid(unhidden),
+        jitter=processes * jitter,
+        host_slowdown=processes / rank["host_speed"] + threads * threads_host * host_pace ** c["threads_host_power"],
+    )
 
-    def context(self, part: str, step: ArrayColumns) -> Array:
-        """[outputs, S]: bounded corrections from the embeddings of the graph and the device. They start at zero."""
-        xp = self.xp
 
-        def linear(name: str, x: Array) -> Array:
-            prefix = f"{part}.context.{name}"
-            return xp.linear(x, self.weights[f"{prefix}.weight"], self.weights.get(f"{prefix}.bias"))
+def _features(rank: ArrayColumns, xp: Any) -> tuple[Array, Array]:
+    """Return the features of the graph and of the device, clipped to about the measured range of each."""
+    graph = [
+        xp.log(rank["weight_bytes"] / 2e8 + 1e-3).clip(-3, 2) / 1.5,
+        xp.log(rank["weight_tensors"] / 250 + 1e-3).clip(-2, 1),
+        xp.log(rank["step_ms"] / 250).clip(-3, 1.5),
+        2 * rank["conv_share"] - 1,
+        2 * rank["host_share"],
+    ]
+    device = [
+        (xp.log(rank["tflops"]) - 5).clip(-2, 2),
+        xp.log(rank["memory_gbps"] / 1000).clip(-1.5, 1.5),
+        2 * (xp.log(rank["sms"]) - 4.4).clip(-1, 1),
+        rank["old_software"] - 0.5,
+    ]
+    return xp.stack(graph, 1), xp.stack(device, 1)
 
-        # Each is clipped to about the measured range, so that nothing is extrapolated.
-        graph = [
-            xp.log(step["weight_bytes"] / 2e8 + 1e-3).clip(-3, 2) / 1.5,
-            xp.log(step["weight_tensors"] / 250 + 1e-3).clip(-2, 1),
-            xp.log(step["step_ms"] / 250).clip(-3, 1.5),
-            2 * step["conv_share"] - 1,
-            2 * step["host_share"],
-        ]
-        device = [
-            (step["log_tflops"] - 5).clip(-2, 2),
-            xp.log(step["memory_bytes_per_ms"] / 1e9).clip(-1.5, 1.5),
-            2 * (step["log_sms"] - 4.4).clip(-1, 1),
-            step["old_software"] - 0.5,
-        ]
-        hidden = linear("read_graph", xp.stack(graph, 1)) + linear("read_device", xp.stack(device, 1))
-        return 2 * xp.tanh(linear("out", xp.tanh(hidden)).T / 2)
 
-    def exchange(self, steps: StepColumns) -> Exchange:
-        """The link's embedding only rises with the link's slowness, and enters through positive gates."""
-        xp, step, ring, c = self.xp, steps.summary, steps.ring, self.constants("ddp")
-        cost = self.cost(ring)
-        slowness = [xp.log(cost.ms_per_byte * 2e7) / 2, xp.log(cost.latency_ms * 30) / 2]
-        slowness += [ring["pcie"], ring["staged"], ring["tcp"]]
-        link = xp.exp(self.weights["ddp.link_log_weights"]) @ xp.stack(slowness) + self.weights["ddp.link_bias"]
-        context = self.context("ddp", step)
-        slowdown, unhidden, jitter = context[:3]
-        slowdown_gate, unhidden_gate = (xp.exp(context[3:]).reshape(2, _LINK_WIDTH, -1) * xp.sigmoid(link)).sum(1)
-        jitter = c["jitter"] * xp.exp(jitter) + c["host_jitter"] * step["host_share"]
-        jitter = jitter + c["loader_jitter"] * step["loader"] + c["harness_jitter"] * step["harness"]
-        copies_ms = c["bucket_copies"] * step["gradient_bytes"] / step["memory_bytes_per_ms"]
-        return Exchange(
-            cost=cost,
-            slowdown=c["slowdown"] * xp.exp(slowdown / 2 + c["slowdown_gate"] * slowdown_gate),
-            unhidden=xp.sigmoid(unhidden + c["unhidden_gate"] * unhidden_gate + xp.log(c["unhidden_odds"])),
-            jitter=jitter * xp.log2(ring["gpus"]),
-            handling_ms=c["hook_ms"] * step["gradient_tensors"] * step["host_share"] + copies_ms,
-        )
+def _context(weights: Weights, part: str, graph: Array, device: Array, xp: Any) -> Array:
+    """Return bounded corrections of shape [outputs, steps]. They are zero before any fit."""
 
-    def model_and_harness_ms(self, step: ArrayColumns) -> tuple[Array, Array]:
-        """The two parts of one GPU's step. A user's step has no harness."""
-        c = self.constants("ddp")
-        harness_ms = c["harness_ms_per_tensor"] * step["gradient_tensors"]
-        harness_ms = harness_ms + c["harness_copies"] * step["gradient_bytes"] / step["memory_bytes_per_ms"]
-        return step["step_ms"] * c["harness_factor"] ** step["harness"], harness_ms * step["harness"]
+    def linear(name: str, x: Array) -> Array:
+        return xp.linear(x, weights[f"{part}.context.{name}.weight"], weights.get(f"{part}.context.{name}.bias"))
+
+    hidden = xp.tanh(linear("read_graph", graph) + linear("read_device", device))
+    return 2 * xp.tanh(linear("out", hidden).T / 2)

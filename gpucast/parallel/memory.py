@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpucast.graph.ir import Affine, Graph, element_bytes
+from gpucast.graph.ir import Graph, Role, element_bytes
 from gpucast.graph.memory import Peak, Storages, until_ready
 from gpucast.graph.per_graph import per_graph
-from gpucast.graph.transforms import rank_graph
 from gpucast.graph.transforms.compiled import compiled_storages
+from gpucast.parallel.axes import active_axes, held_share, rank_graph
+from gpucast.parallel.axis import StageState
 from gpucast.parallel.blocks import Blocks, blocks_of
-from gpucast.parallel.partition import Stages, layers, multiplies_weights, stages_of
-from gpucast.parallel.summary import outline
+from gpucast.parallel.partition import Stages, layers, outline, stages_of
 from gpucast.workload import Timing, Workload
 
 _USUAL = Timing()
@@ -23,9 +23,9 @@ class RankMemory:
     """The storages of the GPUs that may be the fullest. They hold for any batch with as many micro-batches."""
 
     def __init__(self, graph: Graph, workload: Workload, timing: Timing = _USUAL) -> None:
-        """`graph` is that of the whole model."""
+        """`graph` is the whole model's, as it was traced."""
         rank = rank_graph(graph, workload)
-        storages = _sorted_storages(rank, workload.compile)
+        storages = _storage_groups(rank, workload.compile)
         stages = stages_of(rank, workload.mesh.pipeline, timing.even_stages)
         self._held = [
             _Stage(rank, storages, workload, timing, stages, number).held()
@@ -40,7 +40,7 @@ def parallel_memory(graph: Graph, workload: Workload, timing: Timing = _USUAL) -
     """The peak of allocated memory on the fullest GPU.
 
     Args:
-        graph: Of the whole model.
+        graph: The whole model's graph.
         workload: How the GPUs share the step.
         timing: What a measured run's framework does differently.
     """
@@ -48,11 +48,11 @@ def parallel_memory(graph: Graph, workload: Workload, timing: Timing = _USUAL) -
 
 
 def batch_unit(workload: Workload) -> int:
-    """What the batches that are worth trying are multiples of."""
+    """Return the number of which every batch that is worth trying is a multiple."""
     return (workload.micro_batches or 1) if workload.mesh.pipeline > 1 else 1
 
 
-class _Sorted(NamedTuple):
+class _StorageGroups(NamedTuple):
     """A graph's storages, by what becomes of them on several GPUs."""
 
     weights: Storages
@@ -64,12 +64,12 @@ class _Sorted(NamedTuple):
 
 
 @per_graph
-def _sorted_storages(graph: Graph, compiled: bool) -> _Sorted:
+def _storage_groups(graph: Graph, compiled: bool) -> _StorageGroups:
     table = Storages.of((compiled_storages(graph) if compiled else graph).storages)
     widens = np.array([kernel.op == _WIDENING_OP for kernel in graph.kernels], bool)
     of_update = outline(graph).optimizer[table.born] & table.has("temporary")
     widened = of_update & widens[np.array([node.kernel for node in graph.nodes], int)[table.born]]
-    return _Sorted(
+    return _StorageGroups(
         weights=table.where(table.has("weight")),
         gradients=table.where(table.has("gradient")),
         state=table.where(table.has("optimizer") | (of_update & ~widened)),
@@ -85,8 +85,8 @@ def _in_flight(workload: Workload, stage: int | np.ndarray) -> np.ndarray:
     return np.minimum(passes, workload.mesh.pipeline - stage)
 
 
-def _fullest_stages(storages: _Sorted, workload: Workload, stages: Stages) -> list[int]:
-    """Those that no other stage outdoes at once in its weights, its saved activations and its largest tensor."""
+def _fullest_stages(storages: _StorageGroups, workload: Workload, stages: Stages) -> list[int]:
+    """Return the stages that no other exceeds at once in weights, saved activations and largest tensor."""
     count, passing = workload.mesh.pipeline, storages.passing
     if count == 1:
         return [0]
@@ -107,7 +107,7 @@ class _Stage:
     """One stage of a pipeline, or the whole of a step that has none, on one of the GPUs that run it."""
 
     graph: Graph
-    storages: _Sorted
+    storages: _StorageGroups
     workload: Workload
     timing: Timing
     stages: Stages
@@ -115,7 +115,6 @@ class _Stage:
 
     def __post_init__(self) -> None:
         workload, self.mesh = self.workload, self.workload.mesh
-        self.last_node = len(self.graph.nodes) - 1
         self.last_pass_node = int(np.count_nonzero(~outline(self.graph).optimizer)) - 1
         self.sharded = workload.division.sharded if self.mesh.shard > 1 else ()
         self.blocks: Blocks = blocks_of(self.graph, element_bytes(workload.numerics.weights)).of_stage(
@@ -128,8 +127,8 @@ class _Stage:
     def held(self) -> Storages:
         return Storages.joined(*self._state(), *self._gradients(), *self._passes(), *self._exchange_buffers())
 
-    def _share(self, role: str) -> float:
-        return 1 / self.mesh.shard if role in self.sharded else 1
+    def _share(self, role: Role) -> float:
+        return held_share(self.workload, role)
 
     def _state(self) -> list[Storages]:
         weight_share = self.blocks.weight_bytes / (outline(self.graph).weight_bytes or 1) * self._share("weight")
@@ -177,31 +176,7 @@ class _Stage:
         ]
 
     def _exchange_buffers(self) -> list[Storages]:
-        mesh, blocks = self.mesh, self.blocks
-        if mesh.threads > 1:
-            return self._first_gpus_extras()
-        if not self.sharded:
-            has_buckets = mesh.replicate > 1 and not self.has_masters and self.reduced_width == 1
-            return [Storages.new("temporary", 0, self.last_node, blocks.gradient_bytes * has_buckets)]
-        if "gradient" not in self.sharded:
-            return []
-        # Where a model has so few blocks that the buffers would outweigh what sharding saves, they are cut to that:
-        # nobody would wrap it so.
-        saved_share = 1 - 1 / mesh.shard
-        bucket_bytes = self.reduced_width * min(blocks.largest_gradient_bytes, saved_share * blocks.gradient_bytes)
-        if "weight" not in self.sharded:
-            return [Storages.new("temporary", 0, self.last_pass_node, bucket_bytes)]
-        buffers = blocks.gathered(self.reduced_width)
-        most_bytes = saved_share * blocks.weight_bytes + bucket_bytes
-        return [buffers.times(min(most_bytes / max(buffers.peak(0).allocated_bytes, 1), 1))]
-
-    def _first_gpus_extras(self) -> list[Storages]:
-        """Under nn.DataParallel it has the whole batch, everyone's outputs, and at the end the sum of the gradients."""
-        graph, gpus, last = self.graph, self.mesh.threads, self.last_pass_node
-        kernels = (graph.kernels[node.kernel] for node in reversed(graph.nodes))
-        output = next((k.written_bytes for k in kernels if k.phase == "forward" and multiplies_weights(k)), Affine(0))
-        return [
-            Storages.new("input", 0, last, *graph.input_bytes).times(gpus - 1),
-            Storages.new("activation", 0, last, *output).times(gpus),
-            Storages.new("temporary", last, last, self.blocks.gradient_bytes),
-        ]
+        state = StageState(
+            self.graph, self.workload, self.blocks, self.last_pass_node, self.has_masters, self.reduced_width
+        )
+        return [buffer for axis in active_axes(self.workload) for buffer in axis.buffers(state)]

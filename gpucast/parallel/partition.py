@@ -1,4 +1,4 @@
-"""How a graph divides: into layers, each with its weights and its work, and into a pipeline's stages."""
+"""How a graph divides: into phases and buckets of gradients, into layers, and into a pipeline's stages."""
 
 import math
 import re
@@ -9,12 +9,28 @@ import numpy as np
 from gpucast.errors import GpucastError
 from gpucast.graph.ir import Affine, Graph, Kernel, total
 from gpucast.graph.per_graph import per_graph
-from gpucast.parallel.summary import outline
 
 # A block is one entry of a model's list of them, such as "h.3", "layer1.0" or "stages.2.blocks.5".
 _BLOCK = re.compile(r"(?:[^.]+\.)*?(?:\w*_)?\d+(?:\.(?:blocks\.|layers\.)?\d+)?(?=\.|$)")
 # Only for weighing operators against each other, so that a split does not depend on the device.
 _FLOPS_PER_BYTE = 50
+# These are DistributedDataParallel's defaults.
+_FIRST_BUCKET_BYTES = 2**20
+_BUCKET_BYTES = 25 * 2**20
+
+
+@dataclass(frozen=True)
+class Outline:
+    """The phases of a graph's nodes, and the totals of its weights and gradients."""
+
+    forward: np.ndarray  # [nodes], a mask
+    backward: np.ndarray
+    optimizer: np.ndarray
+    weight_bytes: int
+    weight_tensors: int
+    gradient_bytes: int
+    bucket_bytes: tuple[int, ...]  # of DDP's buckets of gradients, in the order in which they fill
+    conv_share: float  # of the FLOPs
 
 
 @dataclass(frozen=True)
@@ -39,6 +55,29 @@ class Stages:
     of_layer: np.ndarray
     of_node: np.ndarray
     weight_share: np.ndarray  # [stages], with a copy of a tied weight on each stage that reads it
+
+
+@per_graph
+def outline(graph: Graph) -> Outline:
+    kernels = [graph.kernels[node.kernel] for node in graph.nodes]
+    phases = np.array([kernel.phase for kernel in kernels], str)
+    weights = [storage.size_bytes.fixed for storage in graph.storages if storage.role == "weight"]
+    conv_flops = sum(kernel.flops.at(1) for kernel in kernels if kernel.kind == "conv")
+    buckets = [0]
+    for gradient in graph.gradients:
+        if buckets[-1] >= (_BUCKET_BYTES if len(buckets) > 1 else _FIRST_BUCKET_BYTES):
+            buckets.append(0)
+        buckets[-1] += gradient.size_bytes
+    return Outline(
+        forward=phases == "forward",
+        backward=phases == "backward",
+        optimizer=phases == "optimizer",
+        weight_bytes=sum(weights),
+        weight_tensors=len(weights),
+        gradient_bytes=sum(buckets),
+        bucket_bytes=tuple(buckets),
+        conv_share=conv_flops / max(sum(kernel.flops.at(1) for kernel in kernels), 1),
+    )
 
 
 def multiplies_weights(kernel: Kernel) -> bool:

@@ -1,17 +1,17 @@
 """What one GPU runs of a step, what it exchanges with the others, and what the whole step then takes."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from gpucast.factors import Origins
 from gpucast.graph.ir import Affine, Graph
 from gpucast.graph.times import StepTime
 from gpucast.hardware.device import Device
-from gpucast.parallel.partition import Stages, layers
-from gpucast.parallel.summary import outline
+from gpucast.parallel.collectives import Operation
+from gpucast.parallel.partition import Stages, layers, outline
 from gpucast.workload import Timing, Workload
 
-Operation = Literal["all_reduce", "all_gather", "reduce_scatter", "send"]
 When = Literal[
     # In every pass:
     "in_forward",  # the next kernel waits for it
@@ -33,14 +33,12 @@ class RankStep(NamedTuple):
     workload: Workload
     time: StepTime
     timing: Timing = Timing()
-    language: bool = False  # it trains a language model in 16 bits, as all the runs that teach the schedule do
-    source: str = ""  # of a measured step
-    system: str = ""
+    origins: Origins = ()  # those of a measured step, whose terms the schedule applies
 
 
 @dataclass(frozen=True, kw_only=True)
 class ParallelStep:
-    """One optimizer step, with all of its accumulated passes. What the parts leave of it is coordination."""
+    """One optimizer step, with all of its accumulated passes. The time that its parts leave is coordination."""
 
     latency_ms: float
     single_gpu_ms: float  # one replica's work on one GPU
@@ -56,16 +54,26 @@ class ParallelStep:
 
 
 class Transfer(NamedTuple):
-    """`calls` collectives among the GPUs along one axis, which share `size_bytes` between them."""
+    """The GPUs along one axis call a collective `calls` times, and the calls share `size_bytes` between them."""
 
     operation: Operation
     when: When
     size_bytes: float  # of the whole tensors: after a gather, and before a scatter
-    calls: float = 1
+    calls: float
+    slowdown: str  # the name of the factor on its time
+
+
+class Overhead(NamedTuple):
+    """An axis costs the host or the device work beside its transfers, which takes `amount` times a factor in ms."""
+
+    factor: str
+    amount: float
+    runs_on: Literal["device", "host"]
+    when: When
 
 
 class Stage(NamedTuple):
-    """The stage that sets a pipeline's pace, or the whole of a step that has none. An axis lists its transfers."""
+    """The stage that sets a pipeline's pace, or the whole of a step that has none."""
 
     step: RankStep
     stages: Stages
@@ -81,12 +89,12 @@ class Stage(NamedTuple):
 
     @property
     def weight_share(self) -> float:
-        """That of the heaviest stage, which all the others wait for at the end of a step."""
+        """The heaviest stage's share of the weights, which all the others wait for at the end of a step."""
         return float(self.stages.weight_share.max())
 
     @property
     def first_layer_share(self) -> float:
-        """Of the stage's weights, those that are needed first and whose gradients come last."""
+        """The share of the stage's weights that are needed first, and whose gradients come last."""
         units = layers(self.step.graph)
         return min(float(units.weight_share[0] * units.repeats) / (self.weight_share or 1), 1)
 
@@ -100,15 +108,10 @@ class Stage(NamedTuple):
         return outline(self.step.graph).gradient_bytes * self.weight_share
 
     def size_bytes(self, size: Affine) -> float:
-        """For an average micro-batch."""
+        """Return the bytes for an average micro-batch."""
         batch, (count, _) = self.step.workload.batch, self.step.workload.pipeline_batches
         return size.fixed / count if self.step.graph.only_batch else size.fixed + size.per_sample * batch / count
 
-    def gradient_transfers(self, operation: Operation, share: float = 1, each_pass: bool = False) -> Iterator[Transfer]:
-        """The gradients leave a layer at a time as the backward pass goes on, so that only the last ones come after."""
-        size_bytes, last = self.gradient_bytes * self.widening * share, self.first_layer_share
-        during: When = "beside_backward" if each_pass else "beside_last_backward"
-        after: When = "between_passes" if each_pass else "after_passes"
-        overlapped = self.step.timing.overlapped_gradients
-        yield Transfer(operation, during if overlapped else after, size_bytes * (1 - last), self.layers - 1)
-        yield Transfer(operation, after, size_bytes * last)
+    def copy_ms(self, size_bytes: float) -> float:
+        """Return the time in which the GPU reads or writes so many bytes once."""
+        return size_bytes / (self.step.device.memory_gbps * 1e6)

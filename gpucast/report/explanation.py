@@ -3,6 +3,7 @@
 from gpucast.forecast.job import JobForecast
 from gpucast.forecast.phrases import duration
 from gpucast.io.printable import printable
+from gpucast.parallel.axes import active_axes
 from gpucast.recorder.tree import Part
 from gpucast.report.time_tree import TreeColumns, amount, tree_rows, tree_table
 from gpucast.workload import Workload
@@ -29,13 +30,7 @@ def token_table(root: Part, depth: int) -> str:
 
 def rank_note(workload: Workload) -> str:
     """Whose work the tree shows. Empty for one GPU."""
-    mesh = workload.mesh
-    shares = {
-        f"1/{mesh.tensor} of each split layer": mesh.tensor > 1,
-        f"each module averaged over the {mesh.pipeline} stages": mesh.pipeline > 1,
-        f"1/{mesh.shard} of the optimizer's work": mesh.shard > 1 and workload.mode == "train",
-    }
-    text = ", ".join(name for name, applies in shares.items() if applies)
+    text = ", ".join(filter(None, (axis.share_text(workload) for axis in active_axes(workload))))
     return f"The rows are what one GPU runs{f': {text}' * bool(text)}." if workload.gpus > 1 else ""
 
 

@@ -1,7 +1,7 @@
 """The generation head: from the network's times for a plan's steps to the times that a client sees.
 
 device  = each class of kernel's time x its factor + collectives
-step    = |(device, launching + host work that runs meanwhile)|_4 + host work between steps
+step    = overlap(device, launching + host work that runs meanwhile) + host work between steps
 first   = prefill steps x (1 + prompts ahead in the queue) + the front end
 token   = decode step + the other requests' prefills, shared among a request's tokens
 """
@@ -15,6 +15,7 @@ from gpucast import arrays
 from gpucast.arrays import Array
 from gpucast.factors import Factor, Factors, Origins, kind_of
 from gpucast.generation import Generation
+from gpucast.graph.times import overlap
 from gpucast.hardware.device import Device
 from gpucast.serving.engines import VLLM_V1, is_before
 
@@ -171,7 +172,8 @@ def generation_times(c: Mapping[str, Array], columns: Columns, xp: Any = arrays)
     )
     request_us = c["request_us"] + c["context_ns"] * plan["context"] / 1000
     between_ms = c["step_ms"] + request_us * step["requests"] / 1000 + c["workers_ms"] * plan["has_workers"]
-    decode_ms, chunk_ms, other_ms = _soft_maximum(device_ms, host * meanwhile_ms, xp) + host * between_ms
+    busy_ms, _ = overlap(device_ms, host * meanwhile_ms, plan["overlap_power"])
+    decode_ms, chunk_ms, other_ms = busy_ms + host * between_ms
 
     prefill_ms = plan["first_prefills"] * chunk_ms
     # Requests of one length tend to arrive together. A prefill that one waits for does not come between its tokens.
@@ -193,8 +195,3 @@ def generation_times(c: Mapping[str, Array], columns: Columns, xp: Any = arrays)
     return GenerationTimes(
         first_ms + room_ms, token_ms, running_ms + room_ms, kernels_ms[0], communication_ms[0], host_ms, prefills_ms
     )
-
-
-def _soft_maximum(first: Array, second: Array, xp: Any) -> Array:
-    total = first + second
-    return total * xp.sqrt(xp.sqrt((first / total) ** 4 + (second / total) ** 4))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from gpucast.graph.generation.experts import randomly_routed
 from gpucast.graph.generation.lengths import Growing
 from gpucast.graph.ir import Affine, Graph, Kernel, total
+from gpucast.parallel.collectives import MOVED_SHARES
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,8 +47,8 @@ class Part:
 
     @cached_property
     def exchanged_bytes(self) -> Affine:
-        """As those of all-reduces, each of which is a scatter and a gather."""
-        return total(size.times(1 if name == "all_reduce" else 0.5) for name, size, _ in self.graph.collectives)
+        """The bytes of all-reduces that would move as much as the part's collectives."""
+        return total(each.size_bytes.times(MOVED_SHARES[each.operation]) for each in self.graph.collectives)
 
 
 class Call(NamedTuple):

@@ -15,9 +15,9 @@ from gpucast.graph.generation.traces import DECODER_START_TOKENS, Traces
 from gpucast.graph.ir import Graph, Kernel, element_bytes
 from gpucast.graph.memory import Lifetimes
 from gpucast.graph.quantisation import Method, Quantisation, Runtime
-from gpucast.graph.transforms import rank_graph
 from gpucast.graph.transforms.quantise import quantise_weights, schemes_in
 from gpucast.graph.transforms.tensor import check_tensor_degree, tensor_warnings
+from gpucast.parallel.axes import rank_graph
 from gpucast.serving.parts import Part
 from gpucast.workload import Workload
 

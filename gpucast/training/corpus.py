@@ -20,9 +20,10 @@ from gpucast.gnn.encode import EncodedGraph, encode
 from gpucast.gnn.setting import Setting
 from gpucast.gnn.steps import Question, needs_graph
 from gpucast.graph.backend import AMPERE, Backend
-from gpucast.graph.build import build_graph, environment_key, graph_key
+from gpucast.graph.build import build_graph, config_fields, environment_key, graph_key
 from gpucast.graph.cache import names_for, names_of
 from gpucast.graph.ir import Graph
+from gpucast.graph.models.quantisation import quantisation_of
 from gpucast.graph.ops.optimizer import without_grad_scaler
 from gpucast.graph.recipe import Recipe
 from gpucast.io.digest import code_digest, digest
@@ -95,9 +96,11 @@ class Corpus:
 
     @property
     def questions(self) -> list[Question]:
+        # A config can name formats for its weights, which rewrite the graph as the keyword `weights` does.
+        quantised = {recipe for recipe in {row.recipe for row in self.rows} if quantisation_of(config_fields(recipe))}
         return [
-            Question(Setting.of(row), encoded, self.full_graph(index) if needs_graph(row.workload, encoded) else None)
-            for index, (row, encoded) in enumerate(zip(self.rows, self.graphs, strict=True))
+            Question(setting, encoded, self.full_graph(i) if needs_graph(setting) or row.recipe in quantised else None)
+            for i, (row, setting, encoded) in enumerate(zip(self.rows, self.settings, self.graphs, strict=True))
         ]
 
     def full_graph(self, index: int) -> Graph:

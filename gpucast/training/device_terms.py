@@ -93,7 +93,7 @@ def host_speed(predictor: Predictor, device_name: str) -> float:
 def _for_the_network(predictor: Predictor, alone: Corpus) -> tuple[list[EncodedGraph], np.ndarray]:
     """The graphs that the network prices for these one-GPU rows, and the times that it should give for them.
 
-    Fused kernels and quantised weights rewrite a graph, and the schedule scales a language model's step.
+    Fused kernels and quantised weights rewrite a graph, and the schedule slows an early flash kernel.
     """
     graphs, target_ms, questions = list(alone.graphs), alone.latency_ms, alone.questions
     indirect = [index for index, question in enumerate(questions) if question.graph is not None]

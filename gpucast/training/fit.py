@@ -1,28 +1,32 @@
 """From measurements to a predictor: first the one-device networks, then what stands on them."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from gpucast.dataset.language_splits import EXTRA_SUBSETS, subset_of
 from gpucast.dataset.load import load_collectives
 from gpucast.dataset.splits import Run
 from gpucast.errors import GpucastError
 from gpucast.gnn.config import Config
 from gpucast.gnn.ensemble import Ensemble
-from gpucast.gnn.intervals import STEP, origins_of
+from gpucast.gnn.intervals import DIVIDED, STEP, origins_of
 from gpucast.gnn.network import Network
 from gpucast.gnn.predictor import Predictor
-from gpucast.gnn.scope import Scope
+from gpucast.gnn.scope import Scope, style
+from gpucast.gnn.setting import Setting
+from gpucast.gnn.steps import finished_step
 from gpucast.gnn.vocabulary import Vocabulary
-from gpucast.training.cases import scaling_cases
 from gpucast.training.corpus import Corpus
 from gpucast.training.intervals import fit_intervals
 from gpucast.training.network import train_network
 from gpucast.training.pool import run_all
 from gpucast.training.sampling import row_weights
-from gpucast.training.scaling import fit_scaling
+from gpucast.training.schedule import Case, balanced, fit_schedule, is_divided, schedule_cases
 from gpucast.training.scoring import answer_rows
 
 # Sources count alike towards the intervals, since a user's case is no likelier to resemble the largest.
@@ -54,15 +58,32 @@ def fit_networks(corpus: Corpus, runs: dict[str, tuple[Run, Config]], folder: Pa
     }
 
 
-def with_scaling(predictor: Predictor, corpus: Corpus, run: Run) -> Predictor:
-    cases, held = (scaling_cases(corpus, part, predictor.ensemble) for part in (run.head_train, run.head_validation))
-    tables = load_collectives(predictor.config.data)
-    head = fit_scaling(cases, held, [row for row in tables if not run.holds_out(row.device)], predictor.config.seed)
-    return replace(predictor, scaling=head)
+def with_held_out_schedule(predictor: Predictor, corpus: Corpus, run: Run) -> tuple[Predictor, list[Case]]:
+    """Fit the schedule without the run's validation rows, and then the intervals to those.
+
+    Returns:
+        The predictor, and the cases of both parts, for `with_schedule` to go on with.
+    """
+    cases = schedule_cases(predictor.ensemble, corpus, [*run.head_train, *run.head_validation])
+    predictor = with_schedule(predictor, cases[: len(run.head_train)], run)
+    return with_intervals(predictor, corpus, np.concatenate([run.validation, run.head_validation])), cases
+
+
+def with_schedule(predictor: Predictor, cases: Sequence[Case], run: Run | None = None) -> Predictor:
+    """Fit the schedule to these cases, going on from the predictor's own, and the intervals of divided steps.
+
+    The tables of collectives are those in the predictor's data, less any whose GPUs `run` holds out.
+    """
+    config = predictor.config
+    tables = [row for row in load_collectives(config.data) if not (run and run.holds_out(row.device))]
+    predictor = replace(predictor, schedule=fit_schedule(cases, tables, config.seed, predictor.schedule))
+    timed = [case for case in cases if case.row.latency_ms and not case.row.timing.ratios_only]
+    unseen = [case for case in timed if case.row.source not in predictor.ensemble.vocabulary.sources]
+    return _with_divided_intervals(replace(predictor, scope=_widened(predictor.scope, unseen)), timed)
 
 
 def with_intervals(predictor: Predictor, corpus: Corpus, indices: np.ndarray) -> Predictor:
-    """Calibrate on these held-out rows: once as they are, and once as a user's, whose host is unknown."""
+    """Fit the intervals to these held-out rows: once as they are, and once as a user's, whose host is unknown."""
     held = corpus.take(indices).where(lambda row: not row.timing.ratios_only)
     if not held.rows:
         return predictor
@@ -73,3 +94,33 @@ def with_intervals(predictor: Predictor, corpus: Corpus, indices: np.ndarray) ->
     weights = row_weights(both.rows, _INTERVAL_BALANCE)
     intervals = fit_intervals(predictor.intervals, answers.uncertainty, errors, weights, origins_of(STEP))
     return replace(predictor, intervals=intervals)
+
+
+def _with_divided_intervals(predictor: Predictor, cases: Sequence[Case]) -> Predictor:
+    """Each divided run counts once as it was fitted, and once as a user's would, without the terms of its source."""
+    divided = [case for case in cases if is_divided(case.row) and subset_of(case.row) not in EXTRA_SUBSETS]
+    sample, weights = balanced(divided, predictor.config.seed)
+    if not sample:
+        return predictor
+    settings = [Setting.of(case.row) for case in sample]
+    settings += [each._replace(source="", system="") for each in settings]
+    steps = [case.step for case in sample] + [case.step._replace(origins=()) for case in sample]
+    timed = list(map(partial(finished_step, predictor), settings, steps, predictor.schedule.time(steps)))
+    errors = np.log([each.whole.latency_ms for each in timed]) - np.log([case.row.latency_ms for case in sample] * 2)
+    uncertainties = [each.uncertainty for each in timed]
+    intervals = fit_intervals(predictor.intervals, uncertainties, errors, np.tile(weights, 2), DIVIDED)
+    return replace(predictor, intervals=intervals)
+
+
+def _widened(scope: Scope, cases: Sequence[Case]) -> Scope:
+    """Return the scope with the runs that taught the schedule alone."""
+    styles = defaultdict(set)
+    for case in cases:
+        styles[case.row.device.name].add(style(case.row.workload))
+    shortest_ms, longest_ms = scope.latency_range_ms
+    return replace(
+        scope,
+        max_parameters=max([scope.max_parameters, *(case.parameters for case in cases)]),
+        latency_range_ms=[shortest_ms, max([longest_ms, *(case.row.latency_ms or 0 for case in cases)])],
+        language_runs={name: sorted(own) for name, own in sorted(styles.items())},
+    )

@@ -11,19 +11,22 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from gpucast.dataset.language_splits import may_be_fitted
-from gpucast.dataset.load import load_generation, load_language_training
+from gpucast.dataset.load import load_generation, load_language_training, load_measurements
 from gpucast.dataset.rows import rows_text
 from gpucast.dataset.splits import Run
 from gpucast.errors import GpucastError
 from gpucast.gnn.checkpoint import INDEX, load_checkpoint, save_checkpoint
 from gpucast.gnn.config import Config
 from gpucast.gnn.predictor import Predictor
+from gpucast.io.digest import digest
 from gpucast.io.files import write_atomically
-from gpucast.training.corpus import Corpus, build_corpus
-from gpucast.training.fit import fit_networks, with_intervals, with_scaling
+from gpucast.parallel.schedule import Schedule
+from gpucast.serving.head import GenerationHead
+from gpucast.training.corpus import Corpus, Progress, build_corpus
+from gpucast.training.fit import fit_networks, with_held_out_schedule, with_schedule
 from gpucast.training.generation import generation_cases, with_generation
 from gpucast.training.overhead import fit_overhead, memory_cases
-from gpucast.training.schedule import schedule_cases, with_schedule
+from gpucast.training.schedule import schedule_cases
 from gpucast.training.scoring import answer_rows
 from gpucast.training.tracking import errors_by_source
 
@@ -37,21 +40,40 @@ def run_folder(out: Path, name: str) -> Path:
     return out / quote(name, safe="=,")
 
 
-def train(corpus: Corpus, config: Config, folder: Path) -> Predictor:
-    """Train into `folder`, going on from wherever an earlier run with the same settings and data stopped."""
-    _claim(folder, corpus, config)
+def load_parallel_corpus(config: Config, progress: Progress | None = None) -> Corpus:
+    """Return the part of the data that the schedule needs: the models that a system measured on several GPUs."""
+    rows = load_measurements(config.data, config.gpu or None)
+    shared = {(row.source, row.system, row.recipe) for row in rows if row.workload.gpus > 1}
+    return build_corpus(
+        [row for row in rows if (row.source, row.system, row.recipe) in shared], config.workers, progress
+    )
+
+
+def train(corpus: Corpus, config: Config, folder: Path, networks: Predictor | None = None) -> Predictor:
+    """Train into `folder`, going on from wherever an earlier run with the same settings and data stopped.
+
+    Args:
+        corpus: The measurements.
+        config: The settings.
+        folder: For the checkpoint, the logs and the state.
+        networks: A checkpoint whose one-GPU networks are kept as they are, so that only the heads are fitted.
+    """
+    _claim(folder, corpus, config, networks)
     try:
         with FileLock(folder / ".lock", timeout=0):
             if not (folder / INDEX).exists():
-                save_checkpoint(_fit(corpus, config, folder), folder)
+                fitted = _on_networks(networks, corpus, config) if networks else _fit(corpus, config, folder)
+                save_checkpoint(fitted, folder)
     except Timeout:
         raise GpucastError(f"Another process is training into {folder}.") from None
     return load_checkpoint(folder)
 
 
-def _claim(folder: Path, corpus: Corpus, config: Config) -> None:
+def _claim(folder: Path, corpus: Corpus, config: Config, networks: Predictor | None) -> None:
     settings = {name: value for name, value in asdict(config).items() if name not in _MAY_CHANGE}
     settings["rows_sha256"] = hashlib.sha256(corpus.latency_ms.tobytes()).hexdigest()
+    if networks:
+        settings["networks"] = digest(*(own for each in networks.ensemble.members for own in each.weights.values()))
     text = json.dumps(settings, indent=1) + "\n"
     path = folder / _SETTINGS
     if not path.exists() and not (folder / INDEX).exists():
@@ -68,20 +90,33 @@ def _fit(corpus: Corpus, config: Config, folder: Path) -> Predictor:
             "member": (_on_everything(corpus, held_out), config),
             "held-out": (held_out, replace(config, members=1, epochs=config.calibration_epochs)),
         }
-    fitted = {name: with_scaling(p, corpus, runs[name][0]) for name, p in fit_networks(corpus, runs, folder).items()}
-    probe = with_intervals(fitted["held-out"], corpus, np.concatenate([held_out.validation, held_out.head_validation]))
+    fitted = fit_networks(corpus, runs, folder)
+    probe, _ = with_held_out_schedule(fitted["held-out"], corpus, held_out)
     summary = {"validation_mape": _validation_errors(probe, corpus, held_out.validation)}
-    final = fitted.get("member", probe)
-    return _with_later_parts(replace(final, intervals=probe.intervals, summary=summary), corpus)
+    final = replace(fitted.get("member", probe), intervals=probe.intervals, summary=summary)
+    return _with_heads(replace(final, overhead=fit_overhead(memory_cases(corpus))), corpus)
 
 
-def _with_later_parts(predictor: Predictor, corpus: Corpus) -> Predictor:
-    """The memory overhead, and the two heads for language models, on whose rows no network trains."""
+def _on_networks(stored: Predictor, corpus: Corpus, config: Config) -> Predictor:
+    """What describes one GPU stays with the networks: their intervals, their errors and the memory overhead."""
+    config = replace(stored.config, **{name: getattr(config, name) for name in ("data", "gpu", *_MAY_CHANGE)})
+    fitted = _with_heads(replace(stored, config=config, schedule=Schedule(), generation=GenerationHead()), corpus)
+    counts = fitted.summary["rows"] | stored.summary.get("rows", {})
+    own_rows = dict.fromkeys((stored.training_rows + fitted.training_rows).splitlines(keepends=True))
+    return replace(fitted, summary=stored.summary | {"rows": counts}, training_rows=b"".join(own_rows))
+
+
+def _with_heads(predictor: Predictor, corpus: Corpus) -> Predictor:
+    """Fit the schedule and the generation head, each to all of its rows, and count the rows."""
     config = predictor.config
-    predictor = replace(predictor, overhead=fit_overhead(memory_cases(corpus)))
     runs = build_corpus([row for row in load_language_training(config.data) if may_be_fitted(row)], config.workers)
+    cases = schedule_cases(
+        predictor.ensemble, corpus, (i for i, row in enumerate(corpus.rows) if row.workload.gpus > 1)
+    )
+    # The runs of language models go on from a fit without them, as they do on the leaderboard.
+    predictor = with_schedule(predictor, cases)
     if runs.rows:
-        predictor = with_schedule(predictor, schedule_cases(predictor, runs))
+        predictor = with_schedule(predictor, cases + schedule_cases(predictor.ensemble, runs))
     generated = generation_cases(predictor, load_generation(config.data, config.gpu or None))
     left_out = sorted((corpus.left_out + runs.left_out + generated.left_out).items())
     rows = [*corpus.rows, *runs.rows, *generated.rows]
@@ -99,8 +134,6 @@ def _on_everything(corpus: Corpus, run: Run) -> Run:
         run,
         train=np.unique(np.concatenate([run.train, run.validation, np.array(operators, np.intp)])),
         validation=run.validation[:0],
-        head_train=np.union1d(run.head_train, run.head_validation),
-        head_validation=run.validation[:0],
     )
 
 

@@ -1,191 +1,213 @@
-"""Fit the schedule to measured runs of language models, with the one-GPU network and the collectives frozen."""
+"""Fit the schedule and its scaling head to measured runs and to tables of collectives, with the networks frozen."""
 
 import math
 import random
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from gpucast.dataset.language_splits import EXTRA_SUBSETS, subset_of
+from gpucast.dataset.collective import CollectiveTiming
+from gpucast.dataset.language_splits import subset_of
 from gpucast.dataset.measurement import Measurement
-from gpucast.gnn.intervals import DIVIDED
-from gpucast.gnn.predictor import Predictor
-from gpucast.gnn.scope import style
-from gpucast.gnn.steps import Question, TimedStep, finished_step, rank_steps
-from gpucast.parallel.backing import combination
-from gpucast.parallel.learned import CONSTANTS, Schedule, term_keys
-from gpucast.parallel.plan import Plan, PlanColumns, plan_of
+from gpucast.dataset.pairing import single_gpu_ms
+from gpucast.factors import Factors, kind_of
+from gpucast.gnn.ensemble import Ensemble
+from gpucast.gnn.steps import rank_steps
+from gpucast.hardware.links import find_link, find_network
+from gpucast.parallel.collectives import OPERATIONS, Ring, collective_ms, ring_cost, to_columns
+from gpucast.parallel.coverage import combination
+from gpucast.parallel.head import HEAD_LAYOUT
 from gpucast.parallel.rank import RankStep
-from gpucast.parallel.schedule import link_constants, scheduled_steps, timeline
+from gpucast.parallel.schedule import FACTORS, Schedule, rank_kernels, timeline
+from gpucast.parallel.work import StepWork, WorkColumns
 from gpucast.training import tensors
 from gpucast.training.corpus import Corpus
-from gpucast.training.intervals import fit_intervals
-from gpucast.training.scoring import Answers
+from gpucast.training.factors import fit, student
 from gpucast.training.tensors import to_tensors
+from gpucast.weights import Weight, initial_weights
 
-_ITERATIONS = 200
-_INTERVAL_ITERATIONS = 60  # for the fits that leave a source out, of which only the errors are wanted
+ITERATIONS = 120
 _ROWS_PER_SOURCE = 400
-# The rows of one source share their errors, so together they count as no more than this many independent ones.
-_EFFECTIVE_ROWS = 60
-# Errors in log time follow Student's t, under which a run that went wrong pulls little. Each system has a scale of its
-# own, so that a noisy cluster says less. It starts wide, since far-off rows would otherwise have no pull at all.
+# Rows share their errors. So those of one model on one cluster count as no more than so many independent ones, and
+# those of one source as no more than so many.
+_EFFECTIVE_ROWS_OF_MODEL = 6
+_EFFECTIVE_ROWS_OF_SOURCE = 60
+_EFFECTIVE_ROWS_OF_TABLES = 200
+# Errors in log time follow Student's t, under which a run that went wrong pulls little. Each source has a scale of its
+# own, so that a noisy one says less. It starts wide, since far-off rows would otherwise have no pull at all.
 _ERROR_FREEDOM = 3
 _LEAST_ERROR_SCALE = 0.03
 _FIRST_ERROR_SCALE = 0.3
-# So do the terms, or one framework's fault would drag the typical constant after it.
-_TERM_FREEDOM = 4
-_MOST_SPREADS = 8  # which keeps the line search from overflowing
-_SYSTEM_SHARE = 0.5  # of a framework's spread, by which its clusters and versions differ
+_TABLE_ERROR_SCALE = 0.1
+_TERM_FREEDOM = 4  # so that one source's fault does not drag the typical value after it
+_FIRST_LOOP_SHARE = 0.1  # of a source's shortest step
+_SCALES = "error_scales"
+_TEST_ONLY_SOURCES = ("neusight",)
 
 
 class Case(NamedTuple):
+    """A measured run with the network's times for it, which all the fits on one network can share."""
+
     row: Measurement
-    question: Question
     step: RankStep
-    plan: Plan
-    alone: Plan  # of one replica on one GPU
+    work: StepWork
+    single_ms: float | None  # what its system measured for one replica on one GPU
+    parameters: int = 0  # of the whole model
 
 
-@dataclass(frozen=True)
-class Cases:
-    """Measured runs with the network's times for them, which all the fits on one network can share."""
-
-    cases: list[Case]
-
-    def __len__(self) -> int:
-        return len(self.cases)
-
-    def take(self, positions: Iterable[int]) -> "Cases":
-        return Cases([self.cases[position] for position in positions])
-
-
-def schedule_cases(predictor: Predictor, corpus: Corpus, indices: Iterable[int] | None = None) -> Cases:
-    """For the rows at `indices`, or for all of them."""
+def schedule_cases(ensemble: Ensemble, corpus: Corpus, indices: Iterable[int] | None = None) -> list[Case]:
+    """Return a case for each row at `indices`, or for every row. Any one-GPU row of the corpus may give `single_ms`."""
     chosen = corpus if indices is None else corpus.take(indices)
-    questions = chosen.questions
-    asked = questions + [each.on_one_gpu() for each in questions]
-    steps = rank_steps(predictor.ensemble, asked, [True] * len(asked))
-    plans = list(map(plan_of, steps))
-    return Cases(list(map(Case, chosen.rows, questions, steps, plans, plans[len(questions) :])))
+    systems = {(row.source, row.system) for row in chosen.rows}
+    alone = [row for row in corpus.rows if row.workload.gpus == 1 and (row.source, row.system) in systems]
+    questions = [each._replace(graph=chosen.full_graph(index)) for index, each in enumerate(chosen.questions)]
+    steps = rank_steps(ensemble, questions)
+    single_ms, parameters = single_gpu_ms(chosen.rows + alone), (graph.parameters for graph in chosen.graphs)
+    return list(map(Case, chosen.rows, steps, map(StepWork.of, steps), single_ms, parameters))
 
 
-def with_schedule(predictor: Predictor, cases: Cases) -> Predictor:
-    """The predictor with its schedule, and the intervals of language models, fitted to the timed ones of `cases`."""
-    timed = [case for case in cases.cases if case.row.latency_ms is not None]
-    if not timed:
-        return predictor
-    sample = _balanced(timed, predictor.config.seed)
+def fit_schedule(
+    cases: Sequence[Case],
+    tables: Sequence[CollectiveTiming],
+    seed: int = 0,
+    start: Schedule | None = None,
+    iterations: int | None = None,
+) -> Schedule:
+    """Return the most probable schedule, with terms for each source and each system of the cases.
+
+    Args:
+        cases: The measured runs.
+        tables: The timings of collectives on idle GPUs.
+        seed: It draws the sample of a large source's rows.
+        start: An earlier fit to go on from.
+        iterations: The most iterations of the optimizer, by default `ITERATIONS`.
+    """
+    cases = list(filter(_teaches, cases))
+    sample, row_weights = balanced(cases, seed)
+    origins = [case.step.origins for case in sample]
+    start = start or Schedule()
+    subsets = sorted({subset_of(case.row) for case in sample})
+    layout = HEAD_LAYOUT | {_SCALES: Weight((len(subsets),), math.log(_FIRST_ERROR_SCALE), spread=math.inf)}
+    tables = [row for row in tables if row.is_typical]
+    if not sample and not tables:
+        return start
+    runs_loss, tables_loss = sample and _runs_loss(sample, row_weights, subsets), tables and _tables_loss(tables)
+
+    def loss(values: dict[str, Tensor]) -> Tensor:
+        table = torch.stack([values[name] for name in FACTORS])
+        of_runs, typical = (dict(zip(FACTORS, part, strict=True)) for part in (table[:, :-1], table[:, -1]))
+        return (runs_loss(values | of_runs) if runs_loss else 0) + (tables_loss(typical) if tables_loss else 0)
+
+    factors, weights = fit(
+        _starting_factors(start.factors, sample),
+        [*origins, ()],  # the tables have the typical values
+        loss,
+        layout=layout,
+        weights=initial_weights(layout) | dict(start.weights),
+        freedom=_TERM_FREEDOM,
+        iterations=iterations or ITERATIONS,
+        dtype=torch.float32,
+    )
     measured: dict[str, int] = defaultdict(int)
-    styles = defaultdict(set)
-    for row, *_ in timed:
-        styles[row.device.name].add(style(row.workload))
-        name = combination(row.device, row.workload)
-        measured[name] = max(measured[name], row.workload.gpus)
-    schedule = replace(fit_schedule(predictor, sample, _ITERATIONS), measured=dict(sorted(measured.items())))
-    parameters = max(predictor.scope.max_parameters, *(case.question.encoded.parameters for case in timed))
-    shortest_ms, longest_ms = predictor.scope.latency_range_ms
-    longest_ms = max(longest_ms, *(case.row.latency_ms or 0 for case in timed))
-    scope = replace(
-        predictor.scope,
-        max_parameters=parameters,
-        latency_range_ms=[shortest_ms, longest_ms],
-        language_runs={name: sorted(own) for name, own in sorted(styles.items())},
-    )
-    return _with_intervals(replace(predictor, schedule=schedule, scope=scope), sample)
+    for row, step, *_ in cases:
+        if name := combination(step.graph, row.device, row.workload):
+            measured[name] = max(measured[name], row.workload.gpus)
+    del weights[_SCALES]
+    return Schedule(factors=factors, weights=weights, measured=dict(sorted(measured.items())))
 
 
-def answer_cases(predictor: Predictor, cases: Cases) -> Answers:
-    """What `answer_rows` gives for the same rows. No measured time is read."""
-    return Answers.of(_timed(predictor, cases.cases))
-
-
-def fit_schedule(predictor: Predictor, cases: Sequence[Case], iterations: int) -> Schedule:
-    """The most probable constants, where each source departs from the typical ones, and each system from its source."""
-    origins = [term_keys(case.row.source, case.row.system) for case in cases]
-    keys = sorted({key for own in origins for key in own})
-    shares = dict.fromkeys(keys, _SYSTEM_SHARE) | {source: 1.0 for source, _ in origins}
-    prior, spread, framework_spread = torch.tensor(list(CONSTANTS.values())).T
-    # In units of their priors' spreads. The first row holds the typical constants.
-    spreads = torch.stack([spread, *(shares[key] * framework_spread for key in keys)])
-    applies = torch.tensor([[1.0, *(key in own for key in keys)] for own in origins])
-    weights = torch.zeros_like(spreads)
-    # From its prior, a cost of the loop is too small a part of any step for the gradient to find it.
-    weights[1:, list(CONSTANTS).index("step_ms")] = 1
-    weights.requires_grad_()
-
-    links, plans = link_constants(predictor.scaling), to_tensors(PlanColumns.of([case.plan for case in cases]))
-    measured = torch.tensor([case.row.latency_ms for case in cases]).float().log()
-    row_weights = torch.tensor(_row_weights(cases)).float()
-    system = torch.tensor([keys.index(own) for _, own in origins])
-    log_scales = torch.full((len(keys),), math.log(_FIRST_ERROR_SCALE), requires_grad=True)
-    optimizer = torch.optim.LBFGS(
-        [weights, log_scales], max_iter=iterations, history_size=30, line_search_fn="strong_wolfe"
-    )
-
-    def loss() -> torch.Tensor:
-        optimizer.zero_grad()
-        values = (prior.log() + applies @ (weights.clamp(-_MOST_SPREADS, _MOST_SPREADS) * spreads)).exp().T
-        errors = timeline(links, dict(zip(CONSTANTS, values, strict=True)), plans, tensors).latency_ms.log() - measured
-        scale = _LEAST_ERROR_SCALE + log_scales.exp()[system]
-        total = row_weights @ (_student(errors / scale, _ERROR_FREEDOM) + scale.log())
-        total = total + weights[0].square().sum() / 2 + _student(weights[1:], _TERM_FREEDOM).sum()
-        total.backward()
-        return total
-
-    optimizer.step(loss)
-    factors = (weights.detach().clamp(-_MOST_SPREADS, _MOST_SPREADS) * spreads).exp()
-    factors[0] *= prior
-    typical, *terms = (
-        {name: float(f"{value:.5g}") for name, value in zip(CONSTANTS, row, strict=True)} for row in factors.tolist()
-    )
-    return Schedule(constants=typical, terms=dict(zip(keys, terms, strict=True)))
-
-
-def _student(deviations: torch.Tensor, freedom: float) -> torch.Tensor:
-    """The negative logarithm of the density of Student's t, but for a constant."""
-    return (freedom + 1) / 2 * torch.log1p(deviations**2 / freedom)
-
-
-def _balanced(cases: Sequence[Case], seed: int) -> list[Case]:
-    by_source = defaultdict(list)
+def balanced(cases: Sequence[Case], seed: int) -> tuple[list[Case], np.ndarray]:
+    """Return a sample of each source's cases, and how many independent rows each one counts as."""
+    by_subset: dict[str, dict[Hashable, list[Case]]] = defaultdict(lambda: defaultdict(list))
     for case in cases:
-        by_source[subset_of(case.row)].append(case)
-    sampler = random.Random(seed)
-    return [case for own in by_source.values() for case in sampler.sample(own, min(len(own), _ROWS_PER_SOURCE))]
+        row = case.row
+        by_subset[subset_of(row)][row.system, row.workload.link, row.workload.network, row.recipe].append(case)
+    sampler, sample, weights = random.Random(seed), [], []
+    for groups in by_subset.values():
+        own = [case for group in groups.values() for case in group]
+        counts = np.array([len(group) for group in groups.values() for _ in group])
+        shares = 1 / (1 + counts / _EFFECTIVE_ROWS_OF_MODEL)
+        shares /= 1 + shares.sum() / _EFFECTIVE_ROWS_OF_SOURCE
+        # A row is kept with a chance that follows its share, and then stands for those that were not.
+        chances = np.minimum(shares / shares.sum() * _ROWS_PER_SOURCE, 1) if len(own) > _ROWS_PER_SOURCE else counts**0
+        for case, share, chance in zip(own, shares, chances, strict=True):
+            if sampler.random() < chance:
+                sample.append(case)
+                weights.append(share / chance)
+    return sample, np.array(weights)
 
 
-def _row_weights(cases: Sequence[Case]) -> np.ndarray:
-    counts = Counter(subset_of(case.row) for case in cases)
-    return np.array([1 / (1 + counts[subset_of(case.row)] / _EFFECTIVE_ROWS) for case in cases])
+def _teaches(case: Case) -> bool:
+    row = case.row
+    if row.source in _TEST_ONLY_SOURCES or row.device.is_cpu or (row.timing.ratios_only and not case.single_ms):
+        return False
+    return row.latency_ms is not None
 
 
-def _timed(predictor: Predictor, cases: Sequence[Case]) -> list[TimedStep]:
-    if not cases:
-        return []
-    plans, origins = [case.plan for case in cases], [(case.step.source, case.step.system) for case in cases]
-    wholes = scheduled_steps(predictor.scaling, predictor.schedule, plans + [c.alone for c in cases], origins * 2)
-    return [
-        finished_step(predictor, case.question, case.step, replace(whole, single_gpu_ms=alone.latency_ms))
-        for case, whole, alone in zip(cases, wholes, wholes[len(cases) :], strict=False)
+def _starting_factors(earlier: Factors, cases: Sequence[Case]) -> Factors:
+    """From its prior, the cost of a training loop is too small a part of any step for the gradient to find it."""
+    times_ms = defaultdict(list)
+    for case in cases:
+        for origin in case.step.origins:
+            times_ms[origin].append(case.row.latency_ms or 0)
+    loops = {
+        origin: {"step_ms": math.log(1 + _FIRST_LOOP_SHARE * min(own) / FACTORS["step_ms"].prior)}
+        for origin, own in times_ms.items()
+        if kind_of(origin) == "source-kernels"
+    }
+    return replace(earlier, terms=loops | dict(earlier.terms))
+
+
+def _runs_loss(cases: Sequence[Case], row_weights: np.ndarray, subsets: list[str]) -> Callable[..., Tensor]:
+    """Where a system measured a replica on one GPU too, the rank's own work is scaled to that time.
+
+    The schedule then learns the ratio of the two, free of the network's error.
+    """
+    columns = to_tensors(WorkColumns.of([case.work for case in cases]))
+    is_paired = [
+        bool(case.single_ms) and case.row.workload.accumulate == 1 < case.row.workload.gpus and not is_divided(case.row)
+        for case in cases
     ]
+    table = [(case.row.latency_ms, case.single_ms or 1) for case in cases]
+    measured, single, paired, weights = to_tensors(np.column_stack([np.log(table), is_paired, row_weights])).T
+    subset = torch.tensor([subsets.index(subset_of(case.row)) for case in cases])
+
+    def loss(c: dict[str, Tensor]) -> Tensor:
+        alone = rank_kernels(c, columns.rank, tensors)
+        alone_errors = paired * ((alone.pass_ms + alone.update_ms + alone.harness_ms).log() - single)
+        errors = timeline(c, c, columns, tensors, (-alone_errors).exp()).latency_ms.log() - measured
+        scale = _LEAST_ERROR_SCALE + c[_SCALES].exp()[subset]
+        # The network knows nothing of a harness, so the time on one GPU teaches its cost.
+        harness = columns.rank["harness"] * student(alone_errors / _TABLE_ERROR_SCALE, _ERROR_FREEDOM)
+        return weights @ (student(errors / scale, _ERROR_FREEDOM) + scale.log() + harness)
+
+    return loss
 
 
-def _with_intervals(predictor: Predictor, cases: Sequence[Case]) -> Predictor:
-    """Each row counts once as it was fitted, and once as a user's would: from a fit that has not seen its source."""
-    scored = [case for case in cases if subset_of(case.row) not in EXTRA_SUBSETS]
-    steps, asked = _timed(predictor, scored), list(scored)
-    sources = sorted({case.row.source for case in cases})
-    for source in sources if len(sources) > 1 else ():
-        others = fit_schedule(predictor, [case for case in cases if case.row.source != source], _INTERVAL_ITERATIONS)
-        stranger = replace(predictor, schedule=replace(others, measured=predictor.schedule.measured))
-        asked += (own := [case for case in scored if case.row.source == source])
-        steps += _timed(stranger, own)
-    errors = np.log([step.whole.latency_ms / case.row.latency_ms for step, case in zip(steps, asked, strict=True)])  # type: ignore[operator]
-    uncertainty = [step.uncertainty for step in steps]
-    intervals = fit_intervals(predictor.intervals, uncertainty, errors, _row_weights(asked), DIVIDED)
-    return replace(predictor, intervals=intervals)
+def is_divided(row: Measurement) -> bool:
+    """Return whether the run's GPUs each hold only a part of the model or of its state."""
+    mesh = row.workload.mesh
+    return mesh.replicate * mesh.threads < row.workload.gpus
+
+
+def _tables_loss(rows: Sequence[CollectiveTiming]) -> Callable[..., Tensor]:
+    # One row stands for each octave of size, so that the densely sampled tables count no more than the others.
+    octaves: dict[Hashable, list[CollectiveTiming]] = defaultdict(list)
+    for row in rows:
+        octaves[row.operation, row.system, row.gpus, row.size_bytes.bit_length()].append(row)
+    sample = [sorted(group, key=lambda row: row.latency_ms)[len(group) // 2] for group in octaves.values()]
+    network = find_network(None)
+    rings = to_columns([Ring.of(r.device, r.gpus, r.gpus, find_link(r.link, r.device), network) for r in sample])
+    rings, operation = to_tensors(rings), torch.tensor([OPERATIONS.index(row.operation) for row in sample])
+    size_bytes, measured_ms = torch.tensor([(row.size_bytes, row.latency_ms) for row in sample]).float().T
+
+    def loss(c: dict[str, Tensor]) -> Tensor:
+        errors = (collective_ms(c, ring_cost(c, rings, tensors), operation, size_bytes, 1, tensors) / measured_ms).log()
+        return _EFFECTIVE_ROWS_OF_TABLES * student(errors / _TABLE_ERROR_SCALE, _ERROR_FREEDOM).mean()
+
+    return loss

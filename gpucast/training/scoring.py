@@ -1,13 +1,13 @@
 """A predictor's answers for measured rows, on one GPU or several."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
 from gpucast.gnn.intervals import Uncertainty
 from gpucast.gnn.predictor import Predictor
-from gpucast.gnn.steps import TimedStep, time_steps
+from gpucast.gnn.steps import time_steps
 from gpucast.training.corpus import Corpus
 
 
@@ -17,16 +17,20 @@ class Answers(NamedTuple):
     exposed_ms: np.ndarray
     uncertainty: list[Uncertainty]
 
-    @classmethod
-    def of(cls, steps: Sequence[TimedStep]) -> "Answers":
-        return cls(
-            step_ms=np.array([step.whole.latency_ms for step in steps]),
-            single_ms=np.array([step.whole.single_gpu_ms for step in steps]),
-            exposed_ms=np.array([step.whole.exposed_communication_ms for step in steps]),
-            uncertainty=[step.uncertainty for step in steps],
-        )
-
 
 def answer_rows(predictor: Predictor, corpus: Corpus, indices: Iterable[int] | None = None) -> Answers:
-    """For the rows at `indices`, or for all of them. No measured time is read."""
-    return Answers.of(time_steps(predictor, (corpus if indices is None else corpus.take(indices)).questions))
+    """Return the answers for the rows at `indices`, or for all of them. No measured time is read."""
+    chosen = corpus if indices is None else corpus.take(indices)
+    questions = [
+        each._replace(graph=chosen.full_graph(index))
+        if predictor.schedule.adjusts_kernels(each.setting.source)
+        else each
+        for index, each in enumerate(chosen.questions)
+    ]
+    steps = time_steps(predictor, questions)
+    return Answers(
+        step_ms=np.array([step.whole.latency_ms for step in steps]),
+        single_ms=np.array([step.whole.single_gpu_ms for step in steps]),
+        exposed_ms=np.array([step.whole.exposed_communication_ms for step in steps]),
+        uncertainty=[step.uncertainty for step in steps],
+    )

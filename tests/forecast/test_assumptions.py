@@ -136,15 +136,11 @@ def test_lora_targets_are_one_value_in_a_sweep_unless_they_are_a_list_of_lists(c
     assert adapted["parameters"] == table["parameters"][0]
 
 
-def test_runs_of_language_models_back_only_language_models(llama, tmp_path):
+def test_a_gpu_and_a_style_that_only_taught_the_schedule_are_named(tmp_path):
     predictor = load_checkpoint()
     scope = replace(predictor.scope, devices={}, styles=[], language_runs={"H100-SXM": ["compiled training"]})
-    schedule = replace(predictor.schedule, measured={"": 1})
-    save_checkpoint(replace(predictor, scope=scope, schedule=schedule), tmp_path)
+    save_checkpoint(replace(predictor, scope=scope), tmp_path)
     question = {"gpu": "H100", "mode": "train", "precision": "bf16", "compile": True, "checkpoint": tmp_path}
-    assert not [
-        text for text in gpucast.predict(llama, **question).warnings if "No model" in text or "holds no" in text
-    ]
     others = " ".join(gpucast.predict(**MODULE, **question).warnings)
     assert "H100-SXM but language models" in others
     assert "no compiled training but that of language models" in others

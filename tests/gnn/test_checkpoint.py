@@ -2,14 +2,13 @@ import json
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import gpucast
+from gpucast.factors import Factor
 from gpucast.gnn import network
 from gpucast.gnn.checkpoint import INDEX, PACKAGED, load_checkpoint, save_checkpoint
-from gpucast.parallel.axes import threads
-from gpucast.weights import Prior, constants
+from gpucast.parallel.schedule import FACTORS
 
 COMPAT = Path(__file__).parents[1] / "compat"
 
@@ -71,14 +70,12 @@ def test_a_feature_that_a_checkpoint_lacks_has_zero_weight_and_a_constant_its_pr
     old = load_checkpoint()
     save_checkpoint(old, tmp_path)
     monkeypatch.setattr(network, "KERNEL_FEATURES", ("later", *network.KERNEL_FEATURES))
-    name = "dp.constants.log_values"
-    priors = dict.fromkeys(threads.REPLICAS.layout[name].columns, Prior(1))
-    monkeypatch.setitem(threads.REPLICAS.layout, name, constants(later_ms=Prior(7), **priors))
+    monkeypatch.setitem(FACTORS, "later_ms", Factor(7))
     new = load_checkpoint(tmp_path)
     before, after = (each.ensemble.members[0].weights["read_kernel.weight"] for each in (old, new))
     assert not after[:, 0].any()
     assert (after[:, 1:] == before).all()
-    assert np.exp(new.scaling.weights[name]) == pytest.approx([7, *np.exp(old.scaling.weights[name])])
+    assert new.schedule.factors.value_of()["later_ms"] == pytest.approx(7)
 
 
 def test_a_feature_that_this_release_lacks_is_named(tmp_path):

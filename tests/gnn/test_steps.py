@@ -4,8 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import torch
-from parallel_models import single_gpu_step, transformer
 
 import gpucast
 from gpucast import arrays
@@ -14,8 +12,6 @@ from gpucast.gnn.checkpoint import load_checkpoint
 from gpucast.gnn.network import Network
 from gpucast.graph.recipe import Recipe
 from gpucast.hardware.catalogue import find_device
-from gpucast.parallel.head import ScalingHead
-from gpucast.parallel.step import REPLICAS
 from gpucast.training import tensors
 from gpucast.training.corpus import build_corpus
 from gpucast.training.scoring import answer_rows
@@ -49,15 +45,6 @@ def test_the_network_is_the_same_in_numpy_and_in_pytorch_geometric():
         member(batch), Network(to_tensors(member.weights), tensors)(to_tensors(batch)), strict=True
     ):
         assert ours == pytest.approx(theirs.numpy(), rel=1e-4, abs=1e-6)
-
-
-@pytest.mark.parametrize("axis", REPLICAS, ids=lambda axis: axis.part)
-def test_the_scaling_head_is_the_same_in_numpy_and_in_torch(axis):
-    head = load_checkpoint().scaling
-    workloads = [Workload(batch=16, mode="train", gpus=gpus, link=link) for gpus in (2, 32) for link in (None, "pcie3")]
-    columns = axis.columns([single_gpu_step(transformer(), workload) for workload in workloads])
-    theirs = axis.scaled(ScalingHead(to_tensors(head.weights), tensors), to_tensors(columns))
-    assert np.stack(axis.scaled(head, columns)) == pytest.approx(torch.stack(theirs).numpy(), rel=1e-4)
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)

@@ -3,12 +3,12 @@ import pytest
 from gpucast.gnn.checkpoint import load_checkpoint
 from gpucast.hardware.catalogue import find_device
 from gpucast.hardware.links import find_link, find_network
-from gpucast.parallel.collectives import Ring, to_columns
+from gpucast.parallel.collectives import Ring
 
 
 @pytest.mark.parametrize(("gpus", "measured_gigabytes_per_s"), [(2, 48), (8, 313)])
 def test_the_bus_bandwidth_of_an_all_reduce_on_mi300x_is_near_the_measured_one(gpus, measured_gigabytes_per_s):
     device, size_bytes = find_device("MI300X"), 2**32
     ring = Ring.of(device, gpus, 8, find_link(None, device), find_network(None))
-    latency_ms = float(load_checkpoint().scaling.cost(to_columns([ring])).all_reduce_ms(size_bytes)[0])
+    latency_ms = size_bytes * load_checkpoint().schedule.ring_cost([ring]).ms_per_byte[0]
     assert 2 * (gpus - 1) / gpus * size_bytes / latency_ms / 1e6 == pytest.approx(measured_gigabytes_per_s, rel=0.12)

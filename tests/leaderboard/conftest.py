@@ -5,7 +5,7 @@ import pytest
 from gpucast.gnn.network import Network
 from gpucast.leaderboard import dippm, linear
 from gpucast.training import fit
-from gpucast.training import scaling as scaling_fit
+from gpucast.training import schedule as schedule_fit
 from gpucast.training.corpus import Corpus
 from gpucast.weights import initial_weights
 
@@ -20,9 +20,9 @@ def seen(monkeypatch, tmp_path):
         layout = {name: weight._replace(noise=0.1) for name, weight in Network.layout(config, vocabulary).items()}
         return initial_weights(layout, int(1000 * seen.networks[-1].latency_ms.sum()))
 
-    def fit_scaling(cases, held, *rest):
-        seen.heads.append([case.measurement for case in (*cases, *held)])
-        return scaling_fit.fit_scaling(cases, held, *rest)
+    def fit_schedule(cases, *rest):
+        seen.heads.append([case.row for case in cases])
+        return schedule_fit.fit_schedule(cases, *rest)
 
     def roofline(train, validation):
         seen.tables.append([row for part in (train, validation) for row in part.itertuples()])
@@ -30,8 +30,8 @@ def seen(monkeypatch, tmp_path):
 
     monkeypatch.setenv("GPUCAST_CACHE", str(tmp_path))
     monkeypatch.setattr(fit, "train_network", train_network)
-    monkeypatch.setattr(fit, "fit_scaling", fit_scaling)
+    monkeypatch.setattr(fit, "fit_schedule", fit_schedule)
     monkeypatch.setattr(linear, "roofline", roofline)
-    monkeypatch.setattr(scaling_fit, "_STEPS", 2)
+    monkeypatch.setattr(schedule_fit, "ITERATIONS", 2)
     monkeypatch.setattr(dippm, "_EPOCHS", 2)
     return seen

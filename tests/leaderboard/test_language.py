@@ -26,7 +26,7 @@ SPLITS = ["llm-model", "llm-source", "generation-model", "generation-gpu"]
 @pytest.fixture(autouse=True)
 def quick_fits(monkeypatch):
     toy_language()  # before a test moves the cache
-    monkeypatch.setattr(schedule, "_ITERATIONS", 2)
+    monkeypatch.setattr(schedule, "ITERATIONS", 2)
     monkeypatch.setattr(generation, "_ITERATIONS", 3)
 
 

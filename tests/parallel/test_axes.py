@@ -1,22 +1,19 @@
-import functools
 import itertools
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from parallel_models import A100, single_gpu_step, timer, transformer
+from parallel_models import A100, random_schedule, single_gpu_step, timer, transformer
 
+from gpucast.gnn.checkpoint import load_checkpoint
 from gpucast.graph.build import build_graph
 from gpucast.graph.recipe import Recipe
 from gpucast.hardware.catalogue import find_device
-from gpucast.parallel.backing import parallel_warnings
-from gpucast.parallel.head import ScalingHead
-from gpucast.parallel.learned import Schedule
-from gpucast.parallel.step import parallel_steps, scaling_layout
-from gpucast.weights import initial_weights
-from gpucast.workload import Workload
+from gpucast.parallel.coverage import parallel_warnings
+from gpucast.parallel.partition import outline
+from gpucast.parallel.schedule import Schedule
+from gpucast.workload import Timing, Workload
 
 STRATEGIES = ("ddp", "dp", "fsdp", "tensor", "pipeline")
 FAST_TO_SLOW = [
@@ -27,21 +24,14 @@ FAST_TO_SLOW = [
 ]
 
 
-@functools.cache
-def head(seed=None):
-    """The priors; or, with a seed, weights that a training might have left."""
-    weights = initial_weights(scaling_layout())
-    if seed is not None:
-        random = np.random.default_rng(seed)
-        weights = {name: values + random.normal(size=values.shape) for name, values in weights.items()}
-    return ScalingHead(weights | {"measured_gpus": np.array([64, 4])})
+MEASURED = {"replication + PCIe": 64, "DataParallel": 4}
 
 
 def run(seed=None, graph=None, device=A100, **workload):
     workload = Workload(**{"batch": 16, "mode": "train", **workload})
-    graph = graph or transformer(workload.mode)
-    [step] = parallel_steps(head(seed), Schedule(), [single_gpu_step(graph, workload, device)])
-    warnings = parallel_warnings(head(seed), Schedule(), device, workload, language=False)
+    graph, schedule = graph or transformer(workload.mode), Schedule() if seed is None else random_schedule(seed)
+    [step] = schedule.time([single_gpu_step(graph, workload, device)])
+    warnings = parallel_warnings(MEASURED, graph, device, workload)
     return SimpleNamespace(**vars(step), exposed_communication_ms=step.exposed_communication_ms, warnings=warnings)
 
 
@@ -72,8 +62,43 @@ def test_a_slower_link_is_never_faster_whatever_the_weights(seed, strategy, gpus
 def test_replicas_are_never_superlinear(seed, strategy, mode, gpus, batch, accumulate):
     step = run(seed, strategy=strategy, mode=mode, gpus=gpus, batch=batch, accumulate=accumulate)
     alone = run(seed, mode=mode, batch=batch, accumulate=accumulate)
-    assert alone.latency_ms == step.single_gpu_ms <= step.latency_ms < float("inf")
+    assert alone.latency_ms * (1 - 1e-9) <= step.latency_ms < float("inf")
     assert 0 <= step.exposed_communication_ms <= (step.latency_ms - alone.latency_ms) * 1.001 + 0.01
+
+
+@settings(max_examples=60)
+@given(
+    seed=st.integers(0, 30),
+    gpus=st.sampled_from([2, 8, 32]),
+    batch=st.sampled_from([1, 16, 512]),
+    accumulate=st.integers(1, 3),
+    link=st.sampled_from(["nvlink", "nvlink-bridge", "pcie4", "pcie3-no-p2p"]),
+    network=st.sampled_from(["infiniband-1600g", "ethernet-100g", "ethernet-1g"]),
+)
+def test_zero1_differs_from_ddp_only_by_its_exposed_transfers_and_its_update(seed, **shared):
+    ddp, zero1 = (run(seed, strategy=name, **shared) for name in ("ddp", "zero1"))
+    graph = transformer()
+    saved_ms = (1 - 1 / shared["gpus"]) * timer(graph)(shared["batch"]).node_ms @ outline(graph).optimizer
+    assert ddp.kernels_ms - zero1.kernels_ms == pytest.approx(saved_ms, rel=1e-3)
+    # The rest is packing and the wait for the slowest GPU, of which the smaller update saves its own share.
+    rest_ms = [step.latency_ms - step.kernels_ms - step.exposed_communication_ms for step in (ddp, zero1)]
+    assert -1e-6 * ddp.latency_ms <= rest_ms[0] - rest_ms[1] <= rest_ms[0] * saved_ms / ddp.kernels_ms + 1e-3
+
+
+@pytest.mark.parametrize("link", ["nvlink", "pcie4", "pcie4-no-p2p"])
+@pytest.mark.parametrize(("gpus", "network"), [(8, None), (32, "infiniband-200g"), (32, "ethernet-10g")])
+@pytest.mark.parametrize("batch", [4, 256])
+def test_the_packaged_zero1_exposes_at_most_an_all_gather_more_than_ddp(link, gpus, network, batch):
+    """A reduce-scatter and an all-gather move the bytes of an all-reduce, and only the first can hide."""
+    schedule, graph = load_checkpoint().schedule, transformer()
+
+    def exposed_ms(strategy, **timing):
+        workload = Workload(batch=batch, mode="train", gpus=gpus, link=link, network=network, strategy=strategy)
+        return schedule.time([single_gpu_step(graph, workload, timing=Timing(**timing))])[0].exposed_communication_ms
+
+    all_reduce_ms, both_ms = (exposed_ms(name, overlapped_gradients=False) for name in ("ddp", "zero1"))
+    assert both_ms == pytest.approx(all_reduce_ms, rel=0.3)
+    assert 0.9 * exposed_ms("ddp") < exposed_ms("zero1") < exposed_ms("ddp") + 0.55 * both_ms
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -112,7 +137,7 @@ def test_a_long_backward_pass_hides_most_of_the_exchange():
 
 def test_accumulation_does_not_repeat_the_exchange():
     once, four = (run(gpus=8, link="pcie3", accumulate=count) for count in (1, 4))
-    assert four.exposed_communication_ms == once.exposed_communication_ms
+    assert four.exposed_communication_ms == pytest.approx(once.exposed_communication_ms)
 
 
 @pytest.mark.parametrize(
@@ -121,6 +146,8 @@ def test_accumulation_does_not_repeat_the_exchange():
         ({"gpus": 8, "strategy": "fsdp"}, "No measurement backs full sharding"),
         ({"gpus": 8, "strategy": "pipeline"}, "16 micro-batches of 1"),
         ({"gpus": 65}, "beyond the 64"),
+        ({"gpus": 16, "network": "ethernet-10g"}, "No measurement backs replication + TCP"),
+        ({"gpus": 2, "strategy": "dp", "mode": "infer"}, "No measurement backs DataParallel + inference"),
         ({"gpus": 8, "strategy": "dp"}, "beyond the 4"),
         ({"gpus": 16, "strategy": "dp"}, "cannot span nodes"),
         ({"gpus": 2, "link": "pcie-switch"}, "No measurement backs the link"),

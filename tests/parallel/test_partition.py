@@ -7,8 +7,7 @@ from gpucast.errors import GpucastError
 from gpucast.graph.build import build_graph
 from gpucast.graph.ir import Affine, Gradient, Graph
 from gpucast.graph.recipe import Recipe
-from gpucast.parallel.partition import layers, most_stages, stage_of_layer, stages_of
-from gpucast.parallel.summary import buckets
+from gpucast.parallel.partition import layers, most_stages, outline, stage_of_layer, stages_of
 from gpucast.workload import Workload
 
 STREAM_BYTES = TOKENS * WIDTH * 4
@@ -63,4 +62,4 @@ def test_buckets_are_pytorchs(seed):
     graph = Graph(kernels=(), nodes=(), storages=(), gradients=gradients, parameters=0, input_bytes=Affine(0))
     tensors = [torch.empty(size, device="meta") for size in sizes]
     expected, _ = torch.distributed._compute_bucket_assignment_by_size(tensors, [2**20, 25 * 2**20])
-    assert buckets(graph) == [(group[-1], sum(4 * sizes[i] for i in group)) for group in expected]
+    assert list(outline(graph).bucket_bytes) == [sum(4 * sizes[i] for i in group) for group in expected]

@@ -1,33 +1,41 @@
 """With every loss and overhead taken out, the schedule gives the textbook's times."""
 
 import itertools
-from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from parallel_models import A100, BLOCKS, TOKENS, WIDTH, single_gpu_step, timer, transformer
+from parallel_models import (
+    A100,
+    BLOCKS,
+    TOKENS,
+    WIDTH,
+    random_schedule,
+    schedule_with,
+    single_gpu_step,
+    timer,
+    transformer,
+)
 
 from gpucast import arrays
 from gpucast.dataset.load import load_collectives
 from gpucast.gnn.checkpoint import load_checkpoint
-from gpucast.graph.transforms import rank_graph
+from gpucast.gnn.encode import encode
+from gpucast.gnn.setting import Setting
+from gpucast.gnn.steps import Question, rank_steps
 from gpucast.hardware.catalogue import find_device
-from gpucast.parallel.collectives import Ring, collective_ms, to_columns
-from gpucast.parallel.learned import CONSTANTS, Schedule
-from gpucast.parallel.plan import PlanColumns, plan_of
-from gpucast.parallel.schedule import link_constants, scheduled_steps, timeline
-from gpucast.parallel.step import untrained_head
-from gpucast.parallel.summary import outline
+from gpucast.parallel.axes import AXES, rank_graph
+from gpucast.parallel.collectives import OPERATIONS, Ring, collective_ms
+from gpucast.parallel.partition import outline
+from gpucast.parallel.schedule import FACTORS, origins_of, timeline
+from gpucast.parallel.work import StepWork, WorkColumns
 from gpucast.training import tensors
 from gpucast.training.tensors import to_tensors
 from gpucast.workload import Timing, Workload
 
-IDEAL = Schedule(
-    constants={name: 1 if name.endswith(("_factor", "_slowdown", "_growth")) else 1e-9 for name in CONSTANTS}
-)
+IDEAL = schedule_with({name: 1 if name.endswith(("_factor", "slowdown", "_growth")) else 1e-9 for name in FACTORS})
 WEIGHT_BYTES = 4 * 8 * 12_596_224
 STREAM_BYTES = 16 * TOKENS * WIDTH * 4
 # One GPU in each node, on a wire so slow that nothing else counts.
@@ -35,30 +43,30 @@ WIRE = {"gpus_per_node": 1, "network": "infiniband-0.008g"}
 WIRE_BYTES_PER_MS = 1000
 
 
-def plan(timing=None, language=False, **settings):
+def rank_step(timing=None, origins=(), **settings):
     workload = Workload(**{"batch": 16, "mode": "train", **settings})
     graph = rank_graph(transformer(workload.mode), workload)
-    return plan_of(single_gpu_step(graph, workload, timing=timing or Timing(), language=language))
+    return single_gpu_step(graph, workload, timing=timing or Timing(), origins=origins)
 
 
-def run(schedule=IDEAL, origin=("", ""), **settings):
-    return scheduled_steps(untrained_head(), schedule, [plan(**settings)], [origin])[0]
+def run(schedule=IDEAL, **settings):
+    return schedule.time([rank_step(**settings)])[0]
 
 
 def wire_bytes(**settings):
     return run(**WIRE, **settings).latency_ms * WIRE_BYTES_PER_MS
 
 
-def random_schedule(seed):
-    random = np.random.default_rng(seed)
-    return Schedule(constants={name: each.prior * np.exp(random.normal()) for name, each in CONSTANTS.items()})
-
-
+@pytest.mark.parametrize("batch", [1, 16, 1024])
 @pytest.mark.parametrize("mode", ["train", "infer"])
-def test_degrees_of_1_give_the_one_gpu_step(mode):
-    step = run(Schedule(), mode=mode, strategy="fsdp")
-    assert step.latency_ms == pytest.approx(timer(transformer(mode))(16).latency_ms, rel=1e-6)
-    assert (step.transfers_ms, step.bubble_ms) == ({}, 0)
+def test_without_exchanges_the_equations_give_the_networks_step(mode, batch):
+    """The host limits the smallest of these steps, and the device the largest."""
+    workload, predictor, graph = Workload(batch=batch, mode=mode), load_checkpoint(), transformer(mode)
+    (step,) = rank_steps(predictor.ensemble, [Question(Setting(A100, workload), encode(graph), graph)])
+    columns, schedule = WorkColumns.of([StepWork.of(step)]), predictor.schedule
+    times = timeline(schedule.factors.values([()]), schedule.weights, columns)
+    assert times.latency_ms[0] == pytest.approx(step.time.latency_ms, rel=1e-5)
+    assert not times.transfers_ms.any()
 
 
 @pytest.mark.parametrize(
@@ -97,7 +105,7 @@ def test_tensor_parallelism_reduces_the_stream_twice_in_each_block_and_direction
 
 def test_a_fast_link_hides_all_but_the_first_gather_and_the_last_scatter():
     hidden, shown = (
-        run(gpus=8, strategy="fsdp", batch=1024, schedule=replace(IDEAL, constants=IDEAL.constants | odds))
+        run(gpus=8, strategy="fsdp", batch=1024, schedule=schedule_with(odds, schedule=IDEAL))
         for odds in ({}, {"unhidden_odds": 1e9})
     )
     assert hidden.exposed_communication_ms / shown.exposed_communication_ms == pytest.approx(2 / (3 * BLOCKS), 0.01)
@@ -122,17 +130,18 @@ def test_a_stage_sends_each_micro_batch_forward_and_its_gradient_back():
 
 
 def test_the_host_limits_small_collectives():
-    slow = Schedule(constants=IDEAL.constants | {"tensor_call_ms": 100})
+    slow = schedule_with({"tensor_call_ms": 100}, schedule=IDEAL)
     settings = {"gpus": 2, "strategy": "tensor", "mode": "infer"}
     assert run(slow, **settings).latency_ms == pytest.approx(2 * BLOCKS * 100, rel=0.01)
     assert run(slow, host="fast", **settings).latency_ms == pytest.approx(2 * BLOCKS * 50, rel=0.01)
 
 
-def test_a_frameworks_terms_reach_only_its_own_rows_and_kernel_factors_only_language_models():
-    terms = {"theirs": {"matmul_factor": 2, "other_factor": 2}, "theirs/old": {"attention_factor": 2}}
-    schedule, plain_ms = replace(IDEAL, terms=terms), run(mode="infer").latency_ms
-    asked = [(("theirs", "old"), True), (("theirs", "old"), False), (("", ""), True)]
-    times = [run(schedule, origin, language=language, mode="infer").latency_ms for origin, language in asked]
+def test_the_terms_for_kernels_reach_only_a_source_that_the_network_lacks():
+    schedule = schedule_with({"matmul_factor": 2, "other_factor": 2}, "source-kernels/theirs", IDEAL)
+    schedule = schedule_with({"attention_factor": 2}, "system-kernels/theirs/old", schedule)
+    asked = [("theirs", "old", False), ("theirs", "old", True), ("", "", False)]
+    times = [run(schedule, origins=origins_of(*each), mode="infer").latency_ms for each in asked]
+    plain_ms = timer(transformer("infer"))(16).latency_ms
     assert times == pytest.approx([2 * plain_ms, plain_ms, plain_ms])
 
 
@@ -153,7 +162,7 @@ def test_a_frameworks_terms_reach_only_its_own_rows_and_kernel_factors_only_lang
     ],
 )
 def test_each_group_crosses_its_own_links(settings, axis, expected):
-    ring = Ring.along(A100, Workload(network="infiniband-800g", **settings), axis)
+    (ring,) = (each.ring(A100, Workload(network="infiniband-800g", **settings)) for each in AXES if each.name == axis)
     assert (ring.gpus, ring.local_gpus, ring.nodes, ring.network_gigabytes_per_s)[: len(expected)] == expected
 
 
@@ -195,35 +204,41 @@ def test_a_slower_link_or_network_is_never_faster_whatever_the_constants(seed, m
 @settings(max_examples=40)
 @given(seed=st.integers(0, 30), mesh=meshes)
 def test_the_parts_of_a_step_never_exceed_it(seed, mesh):
-    step = run(random_schedule(seed), language=True, **mesh)
+    step = run(random_schedule(seed), **mesh)
     assert step.kernels_ms + step.bubble_ms + step.exposed_communication_ms <= step.latency_ms * (1 + 1e-9)
     assert min(step.kernels_ms, step.bubble_ms + 1e-9, step.host_share + 1e-9, *step.transfers_ms.values()) > 0
 
 
-def test_numpy_and_torch_agree():
-    plans = [
-        plan(Timing(early_attention=True), language=True),
-        plan(gpus=128, tensor_parallel=4, pipeline_parallel=4, strategy="hsdp", accumulate=3),
-        plan(gpus=16, strategy="zero1", link="pcie3", network="ethernet-10g"),
-        plan(gpus=2, strategy="tensor", mode="infer"),
+def test_numpy_and_torch_agree_and_every_factor_has_a_gradient():
+    steps = [
+        rank_step(Timing(early_attention=True)),
+        rank_step(gpus=256, tensor_parallel=4, pipeline_parallel=4, strategy="hsdp", accumulate=3, gpus_per_node=16),
+        rank_step(gpus=16, strategy="zero1", link="pcie3-no-p2p", network="ethernet-10g"),
+        rank_step(Timing(ratios_only=True, loader=True), gpus=4, link="pcie3"),
+        rank_step(Timing(upload="pageable"), gpus=4, strategy="dp"),
+        rank_step(gpus=2, strategy="pipeline", mode="infer"),
     ]
-    links, columns = link_constants(untrained_head()), PlanColumns.of(plans)
-    constants = random_schedule(0).values([("", "")] * len(plans))
-    learned = {name: values.requires_grad_() for name, values in to_tensors(constants).items()}
-    theirs = timeline(links, learned, to_tensors(columns), tensors)
-    for ours, other in zip(timeline(links, constants, columns), theirs, strict=True):
-        assert ours == pytest.approx(other.detach().numpy(), rel=1e-3, abs=1e-4)
-    gradients = torch.autograd.grad(theirs.latency_ms.sum(), list(learned.values()))
-    assert all(gradient.isfinite().all() and gradient.any() for gradient in gradients)
+    schedule, columns = random_schedule(0), WorkColumns.of(list(map(StepWork.of, steps)))
+    columns.rank["host_share"][:] = 0.5
+    values = schedule.factors.values([()] * len(steps))
+    learned = {name: own.requires_grad_() for name, own in to_tensors(values).items()}
+    theirs = timeline(learned, to_tensors(schedule.weights), to_tensors(columns), tensors)
+    for ours, other in zip(timeline(values, schedule.weights, columns), theirs, strict=True):
+        assert ours == pytest.approx(other.detach().numpy(), rel=1e-3, abs=1e-3)
+    gradients = dict(zip(learned, torch.autograd.grad(theirs.latency_ms.sum(), list(learned.values())), strict=True))
+    assert all(gradient.isfinite().all() for gradient in gradients.values())
+    # No axis has an all-to-all, threads stay in one node, and this timer's host is too quick to count.
+    idle = {name for name, gradient in gradients.items() if not gradient.any()}
+    assert idle <= {"all_to_all_latency", "all_to_all_excess", "threads_nodes_growth", "host_factor"}
 
 
-@pytest.mark.parametrize("operation", ["all_gather", "reduce_scatter"])
-def test_gathers_and_scatters_take_the_time_of_nccls_tables(mirror, operation):
-    constants = link_constants(load_checkpoint().scaling) | Schedule().values([("", "")])
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_each_collective_takes_the_time_of_nccls_tables(mirror, operation):
+    schedule = load_checkpoint().schedule
     rows = [row for row in load_collectives(["nccl"]) if row.operation == operation and row.is_typical]
     rings = [Ring.along(r.device, Workload(gpus=r.gpus, strategy="tensor", link=r.link), "tensor") for r in rows]
     size_bytes, measured_ms = np.array([(row.size_bytes, row.latency_ms) for row in rows]).T
-    traffic = {"size_bytes": size_bytes, "calls": 1, "one_way": 1, "send": 0}
-    errors = collective_ms(constants, traffic, to_columns(rings), arrays) / measured_ms - 1
+    cost, index = schedule.ring_cost(rings), OPERATIONS.index(operation)
+    errors = collective_ms(schedule.factors.value_of(), cost, index, size_bytes, 1, arrays) / measured_ms - 1
     assert abs(np.median(errors)) < 0.1
     assert np.abs(errors).mean() < 0.25

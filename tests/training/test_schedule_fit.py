@@ -5,19 +5,20 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from parallel_models import schedule_with
 
 import gpucast
 from gpucast.dataset.language_models import decoder_recipe, training_workload
 from gpucast.dataset.measurement import Measurement
 from gpucast.gnn.checkpoint import load_checkpoint, save_checkpoint
-from gpucast.gnn.intervals import DIVIDED
-from gpucast.gnn.steps import step_warnings
 from gpucast.graph.recipe import Recipe
 from gpucast.hardware.catalogue import find_device
-from gpucast.parallel.learned import Schedule
+from gpucast.parallel.coverage import parallel_warnings
+from gpucast.parallel.schedule import Schedule
 from gpucast.training import schedule as fit
 from gpucast.training.corpus import build_corpus
-from gpucast.training.schedule import Cases, answer_cases, schedule_cases, with_schedule
+from gpucast.training.fit import with_schedule
+from gpucast.training.schedule import schedule_cases
 from gpucast.training.scoring import answer_rows
 from gpucast.workload import Workload
 
@@ -27,8 +28,8 @@ SIZES = {"num_hidden_layers": 2, "hidden_size": 2048, "num_attention_heads": 16,
 LLAMA = decoder_recipe("llama", 2048, vocab_size=1024, **SIZES)
 MESHES = [{"gpus": 1}, {"gpus": 16, "strategy": "fsdp"}, {"gpus": 8, "tensor_parallel": 2, "pipeline_parallel": 2}]
 SOURCES = ("a", "b", "c", "slow")
-TRUTH = Schedule(
-    constants={"matmul_factor": 1.2}, terms={"slow": {"attention_factor": 4, "other_factor": 2}}, measured={"": 1}
+TRUTH = schedule_with(
+    {"attention_factor": 4, "other_factor": 2}, "source-kernels/slow", schedule_with({"shard_copies": 12})
 )
 
 
@@ -41,7 +42,8 @@ def row(source="", batch=4, recipe=LLAMA, **mesh):
 
 @functools.cache
 def untaught():
-    return replace(load_checkpoint(), schedule=Schedule())
+    predictor = load_checkpoint()
+    return replace(predictor, schedule=Schedule(), config=replace(predictor.config, data=()))
 
 
 @functools.cache
@@ -52,18 +54,17 @@ def corpus():
 @functools.cache
 def cases():
     """With errors of up to 2%, and one run that went wrong."""
-    blank = schedule_cases(untaught(), corpus())
-    times_ms = answer_cases(replace(untaught(), schedule=TRUTH), blank).step_ms
-    times_ms *= np.random.default_rng(0).uniform(0.98, 1.02, len(blank))
+    times_ms = answer_rows(replace(untaught(), schedule=TRUTH), corpus()).step_ms
+    times_ms *= np.random.default_rng(0).uniform(0.98, 1.02, len(corpus()))
     times_ms[1] *= 5
-    return Cases([c._replace(row=replace(c.row, latency_ms=ms)) for c, ms in zip(blank.cases, times_ms, strict=True)])
+    rows = [replace(each, latency_ms=ms) for each, ms in zip(corpus().rows, times_ms, strict=True)]
+    return schedule_cases(untaught().ensemble, replace(corpus(), rows=rows))
 
 
 @functools.cache
 def taught():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(fit, "_ITERATIONS", 60)
-        patch.setattr(fit, "_INTERVAL_ITERATIONS", 10)
+        patch.setattr(fit, "ITERATIONS", 60)
         return with_schedule(untaught(), cases())
 
 
@@ -72,14 +73,6 @@ def test_a_user_gets_the_typical_framework_and_a_slow_one_keeps_its_own_terms():
     expected_ms = answer_rows(replace(untaught(), schedule=TRUTH), asked).step_ms
     assert (expected_ms[3:] > 1.3 * expected_ms[:3]).all()
     assert answer_rows(taught(), asked).step_ms == pytest.approx(expected_ms, rel=0.06)
-
-
-def test_the_fit_is_scored_by_the_equations_that_predict():
-    ours, theirs = answer_cases(taught(), cases()), answer_rows(taught(), corpus())
-    assert np.stack(ours[:3]) == pytest.approx(np.stack(theirs[:3]), rel=1e-5)
-    for own, other in zip(ours.uncertainty, theirs.uncertainty, strict=True):
-        assert own.others == other.others
-        assert own.reasons == pytest.approx(other.reasons, abs=1e-4)
 
 
 def test_scaling_is_measured_against_the_answer_for_one_gpu():
@@ -98,11 +91,11 @@ def test_an_unknown_framework_widens_the_interval():
     ("recipe", "settings"),
     [
         (Recipe(model="torchvision:resnet18"), {"mode": "train", "precision": "amp-fp16"}),
-        (Recipe(model="torchvision:resnet18"), {"mode": "train", "precision": "amp-fp16", "gpus": 8}),
+        (LLAMA, {"mode": "train", "precision": "mixed-bf16", "accumulate": 2}),
         (LLAMA, {"precision": "bf16"}),
     ],
 )
-def test_other_steps_keep_their_times_and_intervals(recipe, settings):
+def test_a_users_step_on_one_gpu_keeps_its_time_and_interval(recipe, settings):
     asked = build_corpus([replace(row(gpus=1), recipe=recipe, workload=Workload(batch=8, **settings))])
     before, after = (
         each.ranges_ms(answers.step_ms, answers.uncertainty)
@@ -123,7 +116,8 @@ def test_other_steps_keep_their_times_and_intervals(recipe, settings):
     ],
 )
 def test_it_warns_only_where_no_run_backs_the_combination(mesh, message):
-    warnings = step_warnings(taught(), build_corpus([row(**mesh)]).questions[0])
+    ((setting, _, graph),) = build_corpus([row(**mesh)]).questions
+    warnings = parallel_warnings(taught().schedule.measured, graph, setting.device, setting.workload)
     assert len(warnings) == bool(message)
     assert message in " ".join(warnings)
 
@@ -131,8 +125,8 @@ def test_it_warns_only_where_no_run_backs_the_combination(mesh, message):
 def test_a_checkpoint_keeps_the_schedule(tmp_path):
     save_checkpoint(taught(), tmp_path)
     loaded = load_checkpoint(tmp_path)
-    assert (loaded.schedule, loaded.intervals) == (taught().schedule, taught().intervals)
-    assert set(DIVIDED) <= set(loaded.intervals.terms)
+    assert (loaded.schedule.factors, loaded.intervals) == (taught().schedule.factors, taught().intervals)
+    assert answer_rows(loaded, corpus()).step_ms == pytest.approx(answer_rows(taught(), corpus()).step_ms)
     index = tmp_path / "checkpoint.json"
     index.write_text(index.read_text().replace('"matmul_factor"', '"later_factor"', 1))
     with pytest.raises(gpucast.GpucastError, match="later_factor"):

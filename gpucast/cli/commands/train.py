@@ -18,13 +18,22 @@ def command(
     ] = None,
     gpu: Annotated[str | None, typer.Option(help="The device's name or spec file, if your data lacks it.")] = None,
     out: Annotated[Path, typer.Option(help="The folder for the checkpoint and the logs.")] = Path("runs/default"),
+    networks: Annotated[
+        Path | None,
+        typer.Option(help="Keep this checkpoint's networks, and fit the schedule and generation head anew."),
+    ] = None,
 ) -> None:
     """Train a checkpoint, or a grid of them. The same command resumes a run that was stopped."""
     import os
     from dataclasses import replace
 
+    from gpucast.errors import GpucastError
+    from gpucast.gnn.checkpoint import load_checkpoint
     from gpucast.gnn.config import read_config
 
+    kept = load_checkpoint(networks) if networks else None
+    if kept and (kept.calibrations or kept.calibration_rows):
+        raise GpucastError(f"{networks} is calibrated. Give the one that it came from, and calibrate the result.")
     runs = read_config(config, [*(overrides or ()), *([f"gpu={gpu}"] if gpu else [])])
     if data:
         runs = {name: replace(settings, data=tuple(data)) for name, settings in runs.items()}
@@ -37,7 +46,7 @@ def command(
     from gpucast.io.tables import csv_text
     from gpucast.report.comparison import comparison_rows, comparison_table
     from gpucast.training.corpus import Corpus, load_corpus
-    from gpucast.training.runs import run_folder, train
+    from gpucast.training.runs import load_parallel_corpus, run_folder, train
 
     corpora: dict[object, Corpus] = {}
     errors = {}
@@ -45,12 +54,12 @@ def command(
         key = settings.data, settings.gpu, bool(settings.operator_rows), settings.operators_per_table
         if key not in corpora:
             with progress_bars() as show:
-                corpora[key] = load_corpus(settings, show)
+                corpora[key] = (load_parallel_corpus if kept else load_corpus)(settings, show)
             for line in corpora[key].left_out_lines():
                 print(printable(line), file=sys.stderr)
         folder = run_folder(out, name)
         print(f"Training on {len(corpora[key]):,} rows, with logs in {folder}", file=sys.stderr)
-        errors[name] = train(corpora[key], settings, folder).summary["validation_mape"]
+        errors[name] = train(corpora[key], settings, folder, kept).summary["validation_mape"]
     rows_compared = comparison_rows(errors)
     write_atomically(out / "comparison.csv", csv_text(rows_compared))
     print("Mean error on validation rows, in %:", comparison_table(rows_compared), sep="\n")

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from gpucast.graph.ir import Collective, Gradient, Graph, Kernel, Node, Storage
+from gpucast.graph.ir import Gradient, Graph, Kernel, Node, Storage
 from gpucast.graph.per_graph import per_graph
 
 _RESIDENT = ("weight", "optimizer", "input")  # roles that are there before the first node
@@ -89,7 +89,7 @@ class Edit:
             sources = {place[source] for source in self._sources(producers) if place[source] < place[index]}
             nodes.append(Node(kernel_place[kernel], module, tuple(sorted(sources)), views, recomputed))
         gradients = (Gradient(name, size_bytes, start[node]) for name, size_bytes, node in self.graph.gradients)
-        collectives = (Collective(operation, size, start[node]) for operation, size, node in self.collectives)
+        collectives = (each._replace(node=start[each.node]) for each in self.collectives)
         return replace(
             self.graph,
             kernels=tuple(self._kernels[number] for number in used),

@@ -1,23 +1,71 @@
 """Sharded data parallelism: each GPU keeps a share of the optimizer's state, and perhaps of gradients and weights."""
 
-from collections.abc import Iterator
+from gpucast.graph.ir import Role
+from gpucast.graph.memory import Storages
+from gpucast.parallel.axis import GRADIENT_FACTORS, Axis, Exchanges, StageState, gradient_exchanges
+from gpucast.parallel.collectives import by_source
+from gpucast.parallel.partition import outline
+from gpucast.parallel.rank import Overhead, Stage, Transfer, When
+from gpucast.workload import Workload
 
-from gpucast.parallel.rank import Stage, Transfer
-from gpucast.parallel.summary import outline
+_LABELS = ("ZeRO 1", "ZeRO 2", "full sharding")  # by the number of roles that are sharded
 
 
-def transfers(stage: Stage) -> Iterator[Transfer]:
-    """Sharded gradients must leave in every pass, and sharded weights must come back for both halves of it."""
-    sharded = stage.step.workload.division.sharded
-    if stage.trains:
-        yield from stage.gradient_transfers("reduce_scatter", each_pass="gradient" in sharded)
-    if "weight" in sharded:
-        # Each layer is fetched while the one before it runs, so only the first is waited for.
-        size_bytes, first = outline(stage.step.graph).weight_bytes * stage.weight_share, stage.first_layer_share
-        yield Transfer("all_gather", "between_passes", size_bytes * first)
-        yield Transfer("all_gather", "beside_forward", size_bytes * (1 - first), stage.layers - 1)
+class Shard(Axis):
+    name = "shard"
+    factors = GRADIENT_FACTORS | {
+        "shard_slowdown": by_source(1, 0, 0.2),  # of its gathers. The scaling head gives the typical one
+        "shard_call_ms": by_source(0.4, 0.4, 0.6),  # the host's time to gather a layer, with the hooks around it
+        "shard_copies": by_source(4, 0.5, 0.7),  # how often the GPU reads or writes each byte of a gathered layer
+    }
+
+    def label(self, workload: Workload) -> str:
+        sharded = workload.division.sharded
+        return _LABELS[len(sharded) - 1] if workload.mode == "train" or "weight" in sharded else ""
+
+    def share_text(self, workload: Workload) -> str:
+        return f"1/{self.degree(workload)} of the optimizer's work" if workload.mode == "train" else ""
+
+    def exchanges(self, stage: Stage) -> Exchanges:
+        """Sharded gradients must leave in every pass, and sharded weights must come back for both halves of it."""
+        sharded, shape = stage.step.workload.division.sharded, outline(stage.step.graph)
         if stage.trains:
-            yield Transfer("all_gather", "beside_backward", size_bytes, stage.layers)
-    elif stage.trains:
-        # Each GPU has updated its own share of the trained weights.
-        yield Transfer("all_gather", "after_passes", stage.gradient_bytes, stage.layers)
+            yield from gradient_exchanges(stage, "reduce_scatter", each_pass="gradient" in sharded)
+        if "weight" in sharded:
+            # Each layer is fetched while the one before it runs, so only the first is waited for.
+            size_bytes, first = shape.weight_bytes * stage.weight_share, stage.first_layer_share
+            yield from _gathers(stage, "between_passes", size_bytes * first, 1)
+            yield from _gathers(stage, "beside_forward", size_bytes * (1 - first), stage.layers - 1)
+            if stage.trains:
+                yield from _gathers(stage, "beside_backward", size_bytes, stage.layers)
+        elif stage.trains:
+            # Each GPU has updated its own share of the trained weights, which are gathered where they lie.
+            calls = min(len(shape.bucket_bytes), stage.layers)
+            yield Transfer("all_gather", "after_passes", stage.gradient_bytes, calls, "shard_slowdown")
+
+    def held_share(self, workload: Workload, role: Role) -> float:
+        return 1 / self.degree(workload) if role in workload.division.sharded else 1
+
+    def buffers(self, state: StageState) -> list[Storages]:
+        """Sharded gradients pass through a bucket, and sharded weights are gathered a block at a time."""
+        sharded, blocks = state.workload.division.sharded, state.blocks
+        if "gradient" not in sharded:
+            return []
+        # Where a model has so few blocks that the buffers would outweigh what sharding saves, they are cut to that:
+        # nobody would wrap it so.
+        saved_share = 1 - 1 / self.degree(state.workload)
+        bucket_bytes = state.reduced_width * min(blocks.largest_gradient_bytes, saved_share * blocks.gradient_bytes)
+        if "weight" not in sharded:
+            return [Storages.new("temporary", 0, state.last_pass_node, bucket_bytes)]
+        buffers = blocks.gathered(state.reduced_width)
+        most_bytes = saved_share * blocks.weight_bytes + bucket_bytes
+        return [buffers.times(min(most_bytes / max(buffers.peak(0).allocated_bytes, 1), 1))]
+
+
+def _gathers(stage: Stage, when: When, size_bytes: float, layers: int) -> Exchanges:
+    yield Transfer("all_gather", when, size_bytes, layers, "shard_slowdown")
+    yield Overhead("shard_call_ms", layers, "host", when)
+    yield Overhead("shard_copies", stage.copy_ms(size_bytes), "device", when)
+
+
+AXIS = Shard()

@@ -1,29 +1,30 @@
 """Tensor parallelism: each GPU multiplies by a share of each weight, and waits for the others' shares of the result."""
 
-from collections import defaultdict
-from collections.abc import Iterator
+from typing import ClassVar
 
-from gpucast.graph.ir import Affine, Graph
-from gpucast.graph.per_graph import per_graph
-from gpucast.parallel.partition import stages_of
-from gpucast.parallel.rank import Operation, Stage, Transfer, When
-
-
-def transfers(stage: Stage) -> Iterator[Transfer]:
-    """The transform that splits the graph has said which collectives it needs, and after which nodes."""
-    graph, _, workload, _, timing, *_ = stage.step
-    for (number, operation, when), (size, calls) in _totals(graph, workload.mesh.pipeline, timing.even_stages).items():
-        if number == stage.number:
-            yield Transfer(operation, when, stage.size_bytes(size), calls)
+from gpucast.graph.ir import Graph
+from gpucast.graph.transforms.tensor import check_tensor_degree, split_tensors, tensor_warnings
+from gpucast.parallel.axis import Axis
+from gpucast.parallel.collectives import by_source
+from gpucast.workload import Workload
 
 
-@per_graph
-def _totals(graph: Graph, stages: int, even: bool) -> dict[tuple[int, Operation, When], tuple[Affine, int]]:
-    stage_of_node = stages_of(graph, stages, even).of_node.tolist()
-    sizes: dict[tuple[int, Operation, When], list[Affine]] = defaultdict(list)
-    for each in graph.collectives:
-        forward = graph.kernels[graph.nodes[each.node].kernel].phase == "forward"
-        sizes[stage_of_node[each.node], each.operation, "in_forward" if forward else "in_backward"].append(
-            each.size_bytes
-        )
-    return {key: (Affine(*map(sum, zip(*own, strict=True))), len(own)) for key, own in sizes.items()}
+class Tensor(Axis):
+    name = "tensor"
+    factors: ClassVar = {"tensor_slowdown": by_source(1, 0.1, 0.2), "tensor_call_ms": by_source(0.08, 0.4, 0.6)}
+    growth_spreads = (0.1, 0.1)
+
+    def share_text(self, workload: Workload) -> str:
+        return f"1/{self.degree(workload)} of each split layer"
+
+    def check(self, graph: Graph, workload: Workload) -> None:
+        check_tensor_degree(graph, workload)
+
+    def warnings(self, graph: Graph, workload: Workload) -> list[str]:
+        return tensor_warnings(graph, self.degree(workload))
+
+    def transform(self, graph: Graph, workload: Workload) -> Graph:
+        return split_tensors(graph, self.degree(workload), workload.sequence_parallel)
+
+
+AXIS = Tensor()

@@ -1,60 +1,79 @@
 """nn.DataParallel: one process scatters the batch, copies the model to each GPU, and runs a thread for each."""
 
-from dataclasses import replace
+from typing import ClassVar
 
-from gpucast.arrays import Array
+from gpucast.factors import Factor
+from gpucast.graph.ir import Affine, Graph
+from gpucast.graph.memory import Storages
 from gpucast.hardware.device import Device
+from gpucast.hardware.links import find_link, find_network
+from gpucast.parallel.axis import Axis, Exchanges, StageState
 from gpucast.parallel.collectives import Ring
-from gpucast.parallel.head import Scaled, ScalingHead, StepColumns, context_layout
-from gpucast.parallel.replicas import Replicas
-from gpucast.weights import Prior, constants
+from gpucast.parallel.partition import multiplies_weights, outline
+from gpucast.parallel.rank import Overhead, Stage, Transfer
 from gpucast.workload import Workload
 
-_TYPICAL_HOST_MS_PER_NODE = 0.015
-_CONSTANTS = constants(
-    host_power=Prior(0.7, 0.3),
-    call_ms=Prior(0.3),
-    tensor_ms=Prior(0.02),
-    tensor_ms_per_gpu=Prior(0.02),
-    gradient_ms_per_gpu=Prior(0.02),
-    forward_node_ms=Prior(0.005),
-    forward_node_ms_per_gpu=Prior(0.02),
-    backward_node_ms_per_gpu=Prior(0.005),
-    broadcasts=Prior(0.5),
-    reductions=Prior(0.5),
-    scatters=Prior(1),
-    upload_ms_per_mb=Prior(0.1),
-)
 
+class Threads(Axis):
+    name = "threads"
+    factors: ClassVar = {
+        # The host copies the model, for each GPU and for each of its tensors.
+        "threads_call_ms": Factor(0.3, 1),
+        "threads_tensor_ms": Factor(0.02, 1),
+        "threads_tensor_ms_per_gpu": Factor(0.02, 1),
+        "threads_gradient_ms_per_gpu": Factor(0.02, 1),
+        # The threads take turns at the interpreter to issue each node.
+        "threads_forward_node_ms": Factor(0.005, 1),
+        "threads_forward_node_ms_per_gpu": Factor(0.02, 1),
+        "threads_backward_node_ms_per_gpu": Factor(0.005, 1),
+        # Each of its transfers takes this share of the time of an all-reduce of as many bytes.
+        "threads_broadcasts": Factor(0.5, 1),
+        "threads_reductions": Factor(0.5, 1),
+        "threads_scatters": Factor(1, 1),
+        "threads_upload_ms_per_mb": Factor(0.1, 1),
+    }
+    growth_spreads = (0, 0)
 
-class Threads(Replicas):
-    """step = one GPU's step + replication + the threads' wait for the interpreter + transfers"""
+    def label(self, workload: Workload) -> str:
+        return "DataParallel"
 
-    part = "dp"
-    layout = context_layout(part, 2) | {f"{part}.constants.log_values": _CONSTANTS}
-
-    def scaled(self, head: ScalingHead, steps: StepColumns, scale: Array = 1.0) -> Scaled:
-        xp, step, gpus, c = head.xp, steps.summary, steps.ring["gpus"], head.constants(self.part, self.layout)
-        host_term, link_term = xp.exp(head.context(self.part, step) / 2)
-        host = host_term * (scale * step["host_ms_per_node"] / _TYPICAL_HOST_MS_PER_NODE) ** c["host_power"]
-
-        replicate_ms = c["call_ms"] * gpus + step["weight_tensors"] * (c["tensor_ms"] + c["tensor_ms_per_gpu"] * gpus)
-        replicate_ms = replicate_ms + step["gradient_tensors"] * c["gradient_ms_per_gpu"] * gpus
-        forward_ms = step["forward_nodes"] * (c["forward_node_ms"] + c["forward_node_ms_per_gpu"] * gpus)
-        backward_ms = step["backward_nodes"] * c["backward_node_ms_per_gpu"] * gpus
-        issue_ms = host * xp.stack([forward_ms, backward_ms])
-        alone_ms = scale * xp.stack([step["forward_ms"], step["backward_ms"]])
-        # A soft maximum of the two. The small term keeps its gradient finite where there is no backward pass.
-        waiting_ms = ((issue_ms**3 + alone_ms**3 + 1e-30) ** (1 / 3) - alone_ms).clip(min=0).sum(0)
-
-        others_input = (gpus - 1) * step["input_bytes"]
-        moved = c["broadcasts"] * step["weight_bytes"] + c["reductions"] * step["gradient_bytes"]
-        transfer_ms = link_term * head.cost(steps.ring).all_reduce_ms(moved + c["scatters"] * others_input)
-        upload_ms = step["upload"] * c["upload_ms_per_mb"] * others_input / 1e6
-        return Scaled(scale * step["step_ms"] + host * replicate_ms + waiting_ms + transfer_ms + upload_ms, transfer_ms)
+    def warnings(self, graph: Graph, workload: Workload) -> list[str]:
+        if workload.nodes == 1:
+            return []
+        return [f"DataParallel cannot span nodes, so all {workload.gpus:,} GPUs are taken to be in one."]
 
     def ring(self, device: Device, workload: Workload) -> Ring:
-        return super().ring(device, replace(workload, gpus_per_node=workload.gpus))
+        return Ring.of(device, workload.gpus, workload.gpus, find_link(workload.link, device), find_network(None))
+
+    def exchanges(self, stage: Stage) -> Exchanges:
+        """Every pass copies the model anew, and sums the gradients on the first GPU."""
+        graph, _, workload, _, timing, _ = stage.step
+        shape, gpus = outline(graph), workload.gpus
+        input_bytes = (gpus - 1) * graph.input_bytes.at(workload.batch)
+        forward_nodes, backward_nodes = shape.forward.sum(), shape.backward.sum()
+        yield Transfer("all_reduce", "between_passes", input_bytes, 1, "threads_scatters")
+        yield Transfer("all_reduce", "between_passes", shape.weight_bytes, 1, "threads_broadcasts")
+        yield Transfer("all_reduce", "between_passes", shape.gradient_bytes, stage.trains, "threads_reductions")
+        yield Overhead("threads_call_ms", gpus, "host", "between_passes")
+        yield Overhead("threads_tensor_ms", shape.weight_tensors, "host", "between_passes")
+        yield Overhead("threads_tensor_ms_per_gpu", shape.weight_tensors * gpus, "host", "between_passes")
+        yield Overhead("threads_gradient_ms_per_gpu", len(graph.gradients) * gpus, "host", "between_passes")
+        yield Overhead("threads_forward_node_ms", forward_nodes, "host", "in_forward")
+        yield Overhead("threads_forward_node_ms_per_gpu", forward_nodes * gpus, "host", "in_forward")
+        yield Overhead("threads_backward_node_ms_per_gpu", backward_nodes * gpus, "host", "in_backward")
+        if timing.upload == "pageable":
+            yield Overhead("threads_upload_ms_per_mb", input_bytes / 1e6, "device", "between_passes")
+
+    def buffers(self, state: StageState) -> list[Storages]:
+        """The first GPU has the whole batch, everyone's outputs, and at the end the sum of the gradients."""
+        graph, gpus, last = state.graph, state.workload.gpus, state.last_pass_node
+        kernels = (graph.kernels[node.kernel] for node in reversed(graph.nodes))
+        output = next((k.written_bytes for k in kernels if k.phase == "forward" and multiplies_weights(k)), Affine(0))
+        return [
+            Storages.new("input", 0, last, *graph.input_bytes).times(gpus - 1),
+            Storages.new("activation", 0, last, *output).times(gpus),
+            Storages.new("temporary", last, last, state.blocks.gradient_bytes),
+        ]
 
 
-REPLICAS = Threads()
+AXIS = Threads()

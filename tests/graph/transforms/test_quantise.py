@@ -8,9 +8,9 @@ from transform_models import BLOCK_WEIGHTS, HIDDEN, TOKENS, check_consistent, de
 from gpucast.errors import GpucastError
 from gpucast.graph.ops.one_node import operator_graph
 from gpucast.graph.quantisation import Quantisation, Rule, Runtime, Scheme
-from gpucast.graph.transforms import rank_graph
 from gpucast.graph.transforms.quantise import quantise_weights
 from gpucast.hardware.catalogue import find_device
+from gpucast.parallel.axes import rank_graph
 from gpucast.workload import Workload
 
 BITS = {"fp8": 8, "int8": 8, "int4": 4.156, "nf4": 4.127, "fp4": 4.5}

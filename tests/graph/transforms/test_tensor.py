@@ -9,8 +9,8 @@ from torch import nn
 
 from gpucast.errors import GpucastError
 from gpucast.graph.ir import Affine
-from gpucast.graph.transforms import rank_graph
 from gpucast.graph.transforms.tensor import check_tensor_degree, split_tensors, tensor_degrees, tensor_warnings
+from gpucast.parallel.axes import rank_graph
 from gpucast.workload import Workload
 
 STREAM_BYTES = TOKENS * LLAMA["hidden_size"] * 2
