@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from gpucast.graph.ir import Graph
 from gpucast.hardware.device import Device
-from gpucast.hardware.links import find_link
+from gpucast.hardware.links import find_link, find_network
 from gpucast.parallel.axes import active_axes
 from gpucast.parallel.partition import outline
 from gpucast.workload import Workload
@@ -15,17 +15,17 @@ _MOSTLY = 0.5
 
 def combination(graph: Graph, device: Device, workload: Workload) -> str:
     """Return the ways in which the GPUs share a step, and what else sets it apart. It is empty if there are none."""
-    labels = {axis: label for axis in active_axes(workload) if (label := axis.label(workload))}
+    labels = [label for axis in active_axes(workload) if (label := axis.label(workload))]
     if not labels:
         return ""
-    rings = [axis.ring(device, workload) for axis in labels]
+    local = min(workload.gpus, workload.gpus_per_node)
     traits = {
-        "PCIe": any(ring.pcie for ring in rings),
-        "TCP": any(ring.tcp for ring in rings),
+        "PCIe": local > 1 and find_link(workload.link, device).among(local).kind == "pcie",
+        "TCP": workload.nodes > 1 and find_network(workload.network).kind == "ethernet",
         "convolutions": outline(graph).conv_share > _MOSTLY,
         "inference": workload.mode == "infer",
     }
-    return _JOIN.join([*labels.values(), *(name for name, applies in traits.items() if applies)])
+    return _JOIN.join([*labels, *(name for name, applies in traits.items() if applies)])
 
 
 def parallel_warnings(measured: Mapping[str, int], graph: Graph, device: Device, workload: Workload) -> list[str]:

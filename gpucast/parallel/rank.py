@@ -6,10 +6,11 @@ from typing import Literal, NamedTuple
 
 from gpucast.factors import Origins
 from gpucast.graph.ir import Affine, Graph
+from gpucast.graph.per_graph import per_graph
 from gpucast.graph.times import StepTime
 from gpucast.hardware.device import Device
 from gpucast.parallel.collectives import Operation
-from gpucast.parallel.partition import Stages, layers, outline
+from gpucast.parallel.partition import Stages, layers, outline, stages_of
 from gpucast.workload import Timing, Workload
 
 When = Literal[
@@ -78,25 +79,17 @@ class Stage(NamedTuple):
     step: RankStep
     stages: Stages
     number: int
+    layers: int
+    weight_share: float  # that of the heaviest stage, which all the others wait for at the end of a step
+    first_layer_share: float  # of the stage's weights, those that are needed first and whose gradients come last
+
+    @classmethod
+    def of(cls, step: RankStep, number: int) -> "Stage":
+        return cls(step, *_stage_figures(step.graph, step.workload.mesh.pipeline, step.timing.even_stages, number))
 
     @property
     def trains(self) -> bool:
         return bool(self.step.graph.gradients)
-
-    @property
-    def layers(self) -> int:
-        return int((self.stages.of_layer == self.number).sum())
-
-    @property
-    def weight_share(self) -> float:
-        """The heaviest stage's share of the weights, which all the others wait for at the end of a step."""
-        return float(self.stages.weight_share.max())
-
-    @property
-    def first_layer_share(self) -> float:
-        """The share of the stage's weights that are needed first, and whose gradients come last."""
-        units = layers(self.step.graph)
-        return min(float(units.weight_share[0] * units.repeats) / (self.weight_share or 1), 1)
 
     @property
     def widening(self) -> int:
@@ -115,3 +108,11 @@ class Stage(NamedTuple):
     def copy_ms(self, size_bytes: float) -> float:
         """Return the time in which the GPU reads or writes so many bytes once."""
         return size_bytes / (self.step.device.memory_gbps * 1e6)
+
+
+@per_graph
+def _stage_figures(graph: Graph, count: int, even: bool, number: int) -> tuple[Stages, int, int, float, float]:
+    stages, units = stages_of(graph, count, even), layers(graph)
+    weight_share = float(stages.weight_share.max())
+    first_layer_share = min(float(units.weight_share[0] * units.repeats) / (weight_share or 1), 1)
+    return stages, number, int((stages.of_layer == number).sum()), weight_share, first_layer_share

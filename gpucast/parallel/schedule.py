@@ -23,7 +23,7 @@ from gpucast.parallel.collectives import (
 )
 from gpucast.parallel.head import HEAD_FACTORS, HEAD_LAYOUT, Efficiency, scaling_head
 from gpucast.parallel.rank import ParallelStep, RankStep
-from gpucast.parallel.work import KINDS, WHEN, StepWork, WorkColumns
+from gpucast.parallel.work import KINDS, WHEN, WorkColumns, step_works
 from gpucast.weights import Weights, initial_weights
 
 # Layers differ, so transfers begin to show somewhat before they outlast the kernels beside them.
@@ -103,7 +103,7 @@ class Schedule:
     def _scheduled(self, steps: Sequence[RankStep]) -> list[ParallelStep]:
         if not steps:
             return []
-        columns = WorkColumns.of(list(map(StepWork.of, steps)))
+        columns = WorkColumns.of(step_works(steps))
         times = timeline(self.factors.values([step.origins for step in steps]), self.weights, columns)
         rows = np.vstack([columns.rank["optimizer_share"], *times]).T.tolist()
         return [

@@ -1,7 +1,7 @@
 """What the schedule reads of a step: the work of the stage that sets the pace, and each axis's exchanges."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple, get_args
 
 import numpy as np
@@ -12,7 +12,7 @@ from gpucast.graph.times import overlap
 from gpucast.parallel.axes import AXES, AXIS_FACTORS, active_axes, held_share
 from gpucast.parallel.collectives import OPERATIONS, ArrayColumns, Ring, to_columns
 from gpucast.parallel.partition import outline, stages_of
-from gpucast.parallel.rank import RankStep, Stage, Transfer, When
+from gpucast.parallel.rank import Overhead, RankStep, Stage, Transfer, When
 
 WHEN: tuple[str, ...] = get_args(When)
 KINDS = ("matmul", "attention", "other")
@@ -75,24 +75,36 @@ class StepWork(NamedTuple):
     transfers: list[tuple[float, ...]]
     overheads: list[tuple[float, ...]]
 
-    @classmethod
-    def of(cls, step: RankStep) -> "StepWork":
-        stage, rank = _busiest_stage(step)
-        work = cls(rank, [], [], [])
-        for axis in active_axes(step.workload):
-            if not (exchanges := list(axis.exchanges(stage))):
-                continue
-            group = len(work.groups)
-            work.groups.append((AXES.index(axis), axis.degree(step.workload), *axis.ring(step.device, step.workload)))
-            for each in exchanges:
-                when = WHEN.index(each.when)
-                if not isinstance(each, Transfer):
-                    on_host = each.runs_on == "host"
-                    work.overheads.append((group, _FACTOR_NUMBERS[each.factor], when, on_host, each.amount))
-                elif each.calls:
-                    factor, operation = _FACTOR_NUMBERS[each.slowdown], OPERATIONS.index(each.operation)
-                    work.transfers.append((group, factor, when, operation, each.size_bytes, each.calls))
-        return work
+
+def step_works(steps: Sequence[RankStep]) -> list[StepWork]:
+    """Return the work of each step. The steps of a table share few times and few rings, so each is read once."""
+    times: dict[Hashable, _StageTimes] = {}
+    rings: dict[Hashable, Ring] = {}
+    works = []
+    for step in steps:
+        _, device, workload, time, timing, _ = step
+        if (key := (id(time), workload.mesh.pipeline, timing.even_stages)) not in times:
+            times[key] = _stage_times(step)
+        stage = Stage.of(step, times[key].busiest)
+        works.append(work := StepWork(_rank_work(stage, times[key]), [], [], []))
+        for axis in active_axes(workload):
+            if exchanges := list(axis.exchanges(stage)):
+                place = axis, device, workload.mesh, workload.gpus_per_node, workload.link, workload.network
+                ring = rings.get(place) or rings.setdefault(place, axis.ring(device, workload))
+                _add_group(work, (AXES.index(axis), axis.degree(workload), *ring), exchanges)
+    return works
+
+
+def _add_group(work: StepWork, row: tuple[float, ...], exchanges: Sequence[Transfer | Overhead]) -> None:
+    group = len(work.groups)
+    work.groups.append(row)
+    for each in exchanges:
+        when = WHEN.index(each.when)
+        if isinstance(each, Overhead):
+            work.overheads.append((group, _FACTOR_NUMBERS[each.factor], when, each.runs_on == "host", each.amount))
+        elif each.calls:
+            factor, operation = _FACTOR_NUMBERS[each.slowdown], OPERATIONS.index(each.operation)
+            work.transfers.append((group, factor, when, operation, each.size_bytes, each.calls))
 
 
 class WorkColumns(NamedTuple):
@@ -119,23 +131,38 @@ class WorkColumns(NamedTuple):
         return cls(to_columns(ranks), *tables)
 
 
-def _busiest_stage(step: RankStep) -> tuple[Stage, RankWork]:
-    graph, device, workload, time, timing, _ = step
-    count, shape = workload.mesh.pipeline, outline(graph)
-    cells, table = _cells(graph, count, timing.even_stages), (count, len(_PHASES), len(KINDS))
+class _StageTimes(NamedTuple):
+    busiest: int
+    depth: float
+    pass_ms: list[float]  # the first eight fields of `RankWork`
+    optimizer_ms: float  # of all stages
+    optimizer_host_ms: float
+
+
+def _stage_times(step: RankStep) -> _StageTimes:
+    time, count = step.time, step.workload.mesh.pipeline
+    cells, table = _cells(step.graph, count, step.timing.even_stages), (count, len(_PHASES), len(KINDS))
     device_ms, host_ms = (
         np.bincount(cells, merged_ms[time.merged], math.prod(table)).reshape(table)
         for merged_ms in (time.merged_device_ms, time.merged_host_ms)
     )
-    stage_ms, _ = overlap(device_ms[:, :2].sum((1, 2)), host_ms[:, :2].sum((1, 2)), time.overlap_power)
-    stage = Stage(step, stages_of(graph, count, timing.even_stages), int(stage_ms.argmax()))
-    forward_ms, backward_ms, _ = np.column_stack([device_ms[stage.number], host_ms[stage.number].sum(1)]).tolist()
-    optimizer_share = held_share(workload, "optimizer")
-    return stage, RankWork(  # type: ignore[misc]
-        *forward_ms,
-        *backward_ms,
-        optimizer_ms=device_ms[:, 2].sum() * stage.weight_share * optimizer_share,
-        optimizer_host_ms=host_ms[:, 2].sum() * stage.weight_share * optimizer_share,
+    busiest, depth = 0, 1.0
+    if count > 1:
+        stage_ms, _ = overlap(device_ms[:, :2].sum((1, 2)), host_ms[:, :2].sum((1, 2)), time.overlap_power)
+        busiest, depth = int(stage_ms.argmax()), stage_ms.sum() / stage_ms.max()
+    forward_ms, backward_ms, _ = device_ms[busiest].tolist()
+    forward_host_ms, backward_host_ms, _ = host_ms[busiest].sum(1).tolist()
+    pass_ms = [*forward_ms, forward_host_ms, *backward_ms, backward_host_ms]
+    return _StageTimes(busiest, depth, pass_ms, float(device_ms[:, 2].sum()), float(host_ms[:, 2].sum()))
+
+
+def _rank_work(stage: Stage, times: _StageTimes) -> RankWork:
+    graph, device, workload, time, timing, _ = stage.step
+    count, shape, optimizer_share = workload.mesh.pipeline, outline(graph), held_share(workload, "optimizer")
+    return RankWork(  # type: ignore[misc]
+        *times.pass_ms,
+        optimizer_ms=times.optimizer_ms * stage.weight_share * optimizer_share,
+        optimizer_host_ms=times.optimizer_host_ms * stage.weight_share * optimizer_share,
         optimizer_share=optimizer_share,
         serial_ms=time.serial_ms / count,
         overlap_power=time.overlap_power,
@@ -143,7 +170,7 @@ def _busiest_stage(step: RankStep) -> tuple[Stage, RankWork]:
         widening=stage.widening,
         passes=workload.accumulate * workload.pipeline_batches[0],
         stages=count,
-        depth=stage_ms.sum() / stage_ms.max(),
+        depth=times.depth,
         nodes=workload.nodes,
         host_speed=workload.host_speed,
         in_threads=workload.mesh.threads > 1,

@@ -24,7 +24,7 @@ from gpucast.parallel.coverage import combination
 from gpucast.parallel.head import HEAD_LAYOUT
 from gpucast.parallel.rank import RankStep
 from gpucast.parallel.schedule import FACTORS, Schedule, rank_kernels, timeline
-from gpucast.parallel.work import StepWork, WorkColumns
+from gpucast.parallel.work import StepWork, WorkColumns, step_works
 from gpucast.training import tensors
 from gpucast.training.corpus import Corpus
 from gpucast.training.factors import fit, student
@@ -68,7 +68,7 @@ def schedule_cases(ensemble: Ensemble, corpus: Corpus, indices: Iterable[int] | 
     questions = [each._replace(graph=chosen.full_graph(index)) for index, each in enumerate(chosen.questions)]
     steps = rank_steps(ensemble, questions)
     single_ms, parameters = single_gpu_ms(chosen.rows + alone), (graph.parameters for graph in chosen.graphs)
-    return list(map(Case, chosen.rows, steps, map(StepWork.of, steps), single_ms, parameters))
+    return list(map(Case, chosen.rows, steps, step_works(steps), single_ms, parameters))
 
 
 def fit_schedule(

@@ -30,7 +30,7 @@ from gpucast.parallel.axes import AXES, rank_graph
 from gpucast.parallel.collectives import OPERATIONS, Ring, collective_ms
 from gpucast.parallel.partition import outline
 from gpucast.parallel.schedule import FACTORS, origins_of, timeline
-from gpucast.parallel.work import StepWork, WorkColumns
+from gpucast.parallel.work import WorkColumns, step_works
 from gpucast.training import tensors
 from gpucast.training.tensors import to_tensors
 from gpucast.workload import Timing, Workload
@@ -63,7 +63,7 @@ def test_without_exchanges_the_equations_give_the_networks_step(mode, batch):
     """The host limits the smallest of these steps, and the device the largest."""
     workload, predictor, graph = Workload(batch=batch, mode=mode), load_checkpoint(), transformer(mode)
     (step,) = rank_steps(predictor.ensemble, [Question(Setting(A100, workload), encode(graph), graph)])
-    columns, schedule = WorkColumns.of([StepWork.of(step)]), predictor.schedule
+    columns, schedule = WorkColumns.of(step_works([step])), predictor.schedule
     times = timeline(schedule.factors.values([()]), schedule.weights, columns)
     assert times.latency_ms[0] == pytest.approx(step.time.latency_ms, rel=1e-5)
     assert not times.transfers_ms.any()
@@ -218,9 +218,9 @@ def test_numpy_and_torch_agree_and_every_factor_has_a_gradient():
         rank_step(Timing(upload="pageable"), gpus=4, strategy="dp"),
         rank_step(gpus=2, strategy="pipeline", mode="infer"),
     ]
-    schedule, columns = random_schedule(0), WorkColumns.of(list(map(StepWork.of, steps)))
+    schedule, columns = random_schedule(0), WorkColumns.of(step_works(steps))
     columns.rank["host_share"][:] = 0.5
-    values = schedule.factors.values([()] * len(steps))
+    values = schedule_with({"step_ms": 10}, schedule=schedule).factors.values([()] * len(steps))
     learned = {name: own.requires_grad_() for name, own in to_tensors(values).items()}
     theirs = timeline(learned, to_tensors(schedule.weights), to_tensors(columns), tensors)
     for ours, other in zip(timeline(values, schedule.weights, columns), theirs, strict=True):

@@ -16,7 +16,7 @@ from gpucast.hardware.links import find_link, find_network
 from gpucast.leaderboard.scaling_baselines import SCALING_BASELINES
 from gpucast.parallel.collectives import OPERATIONS, Ring, collective_ms
 from gpucast.parallel.schedule import Schedule
-from gpucast.parallel.work import StepWork
+from gpucast.parallel.work import step_works
 from gpucast.training.corpus import build_corpus
 from gpucast.training.schedule import Case, fit_schedule, schedule_cases
 from gpucast.workload import Timing, Workload
@@ -39,7 +39,7 @@ def case(gpus, batch, harness_ms=0, source="mine", gigabytes_per_s=4, **settings
         latency_ms=single_ms + 2 * (gpus - 1) / gpus * GRADIENT_BYTES / (gigabytes_per_s * 1e6),
     )
     step = single_gpu_step(transformer(), row.workload, timing=row.timing)
-    return Case(row, step, StepWork.of(step), single_ms)
+    return Case(row, step, *step_works([step]), single_ms)
 
 
 def grid(**settings):
