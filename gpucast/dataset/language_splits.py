@@ -11,7 +11,7 @@ from gpucast.dataset.splits import FOLDS, GENERATION_SPLITS, LLM_SPLITS, Indices
 from gpucast.errors import check_choice
 
 # A busy cluster slowed these runs. They are scored as any others, but say little about a typical one.
-EXTRA_SUBSETS = ("playbook-large",)
+BUSY_SUBSETS = ("playbook-large",)
 _MOST_PLAYBOOK_NODES = _MOST_PLAYBOOK_TENSOR_DEGREE = 8
 
 

@@ -21,15 +21,15 @@ from gpucast.forecast.subject import MODEL_KEYWORDS, Model, Subject
 from gpucast.forecast.utilisation import peak_ms
 from gpucast.gnn.checkpoint import load_checkpoint
 from gpucast.gnn.encode import encode
+from gpucast.gnn.intervals import by_answer, step_ranges
 from gpucast.gnn.predictor import Predictor
 from gpucast.gnn.setting import Setting
-from gpucast.gnn.steps import Question, TimedStep, check_step, time_steps
+from gpucast.gnn.steps import Question, TimedStep, check_step, output_columns, time_steps
 from gpucast.graph.backend import Backend
 from gpucast.graph.ir import Affine, Graph
 from gpucast.graph.per_graph import per_graph
 from gpucast.graph.times import LIMITS, StepTime
 from gpucast.graph.transforms.quantise import (
-    check_groups,
     formats_text,
     quantise_weights,
     schemes_in,
@@ -103,20 +103,15 @@ class StepForecaster:
             for each, own in zip(requests, captures, strict=True)
         ]
         steps = time_steps(self.predictor, questions)
-        ranges_ms = self.predictor.ranges_ms(
-            np.array([step.whole.latency_ms for step in steps]), [step.uncertainty for step in steps]
-        )
-        return list(map(self._finish, requests, captures, steps, ranges_ms.tolist()))
+        values = output_columns(steps)
+        ends = step_ranges(self.predictor.intervals, values, [step.uncertainty for step in steps])
+        return list(map(self._finish, requests, captures, steps, by_answer(values, ends)))
 
     def check(self, request: Request) -> _Captured:
         """Raise if the model cannot be run this way."""
         check_agreement(workload := request.workload)
         captured = self._capture(request)
         check_step(captured.graph, request.device, workload)
-        if workload.mesh.tensor > 1:
-            quantisation, runtime = step_quantisation(captured.graph, workload, request.device)
-            if quantisation:
-                check_groups(captured.graph, quantisation, runtime, workload.mesh.tensor)
         if request.is_largest and captured.graph.only_batch is not None:
             raise GpucastError(f"{self.subject.name} is traced one batch at a time, so give numbers, not max.")
         if request.feed.tokens and not captured.graph.seq_len:
@@ -149,14 +144,15 @@ class StepForecaster:
             self._by_workload[key] = self._by_graph[id(graph)]
         return self._by_workload[key]
 
-    def _finish(self, request: Request, captured: _Captured, timed: TimedStep, range_ms: list[float]) -> Forecast:
+    def _finish(self, request: Request, captured: _Captured, timed: TimedStep, outputs: dict[str, Any]) -> Forecast:
         device, workload, feed, predictor = request.device, request.workload, request.feed, self.predictor
         step, parallel, uncertainty, rank = timed
         replicas, seq_len = workload.replicas, captured.graph.seq_len
         samples = workload.batch * workload.accumulate * replicas
         input_ms = 1000 * samples / feed.max_samples_per_s
         latency_ms = max(parallel.latency_ms, input_ms)
-        low_ms, high_ms = (max(end_ms, input_ms) for end_ms in range_ms)
+        outputs["latency_ms"] = latency_ms
+        outputs["latency_range_ms"] = tuple(max(end_ms, input_ms) for end_ms in outputs["latency_range_ms"])
         single_ms = max(parallel.single_gpu_ms, input_ms / replicas)
 
         footprint = captured.footprints.at(device, workload)
@@ -200,8 +196,7 @@ class StepForecaster:
             size=graph.size or (None if seq_len else recipe.size),
             seq_len=seq_len or (None if graph.size else recipe.seq_len),
             settings=settings,
-            latency_ms=latency_ms,
-            latency_range_ms=(low_ms, high_ms),
+            **outputs,
             samples_per_step=samples,
             samples_per_s=samples_per_s,
             tokens_per_s=samples_per_s * seq_len if seq_len else None,

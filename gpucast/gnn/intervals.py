@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpucast.dataset.measurement import range_name
+from gpucast.dataset.measurement import OUTPUTS, range_name
 from gpucast.factors import Factor, Factors, Origins
 
 COVERAGE = 0.9
@@ -92,6 +92,18 @@ def ranges(
     parts = reasons * np.column_stack([weights[name] for name in Reasons._fields])
     below, above = np.linalg.norm(parts[:, ~_ONLY_SLOWER], axis=1), np.linalg.norm(parts, axis=1)
     return values[:, None] * np.exp(np.column_stack([-below, above]))
+
+
+def step_output(name: str) -> str:
+    return STEP if name == "latency_ms" else name
+
+
+def step_ranges(
+    intervals: Factors, values: dict[str, np.ndarray], uncertainties: Sequence[Uncertainty]
+) -> dict[str, np.ndarray]:
+    """Return the `ranges` of each of the steps' outputs that has an interval."""
+    names = [name for name in values if OUTPUTS[name].has_interval]
+    return {name: ranges(intervals, values[name], uncertainties, step_output(name)) for name in names}
 
 
 def by_answer(values: dict[str, np.ndarray], ends: dict[str, np.ndarray]) -> list[dict[str, Any]]:

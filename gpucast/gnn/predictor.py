@@ -1,15 +1,12 @@
 """Everything that training and calibration learn, and a checkpoint stores."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
-
-import numpy as np
 
 from gpucast.factors import Factors
 from gpucast.gnn.config import Config
 from gpucast.gnn.ensemble import Ensemble
-from gpucast.gnn.intervals import KNOWN_SOURCE, UNKNOWN_SOURCE, WEIGHTS, Reasons, Uncertainty, ranges
+from gpucast.gnn.intervals import KNOWN_SOURCE, UNKNOWN_SOURCE, WEIGHTS, Reasons, Uncertainty
 from gpucast.gnn.overhead import Overhead
 from gpucast.gnn.scope import Scope
 from gpucast.gnn.setting import Setting
@@ -114,7 +111,3 @@ class Predictor:
         )
         divided = (KNOWN_SOURCE if known_source else UNKNOWN_SOURCE,) * is_divided
         return Uncertainty(reasons, step_calibration_origin(device.name), divided)
-
-    def ranges_ms(self, times_ms: np.ndarray, uncertainties: Sequence[Uncertainty]) -> np.ndarray:
-        """Return the ends of each time's 90% interval, as an array of shape [times, 2]."""
-        return ranges(self.intervals, times_ms, uncertainties)

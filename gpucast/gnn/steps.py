@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
+
 from gpucast.gnn.encode import EncodedGraph, encode
 from gpucast.gnn.ensemble import Ensemble
 from gpucast.gnn.intervals import Uncertainty
@@ -13,6 +15,7 @@ from gpucast.gnn.setting import Setting
 from gpucast.graph.ir import Graph
 from gpucast.graph.per_graph import per_graph
 from gpucast.graph.times import StepTime
+from gpucast.graph.transforms.quantise import check_groups, step_quantisation
 from gpucast.hardware.device import Device
 from gpucast.hardware.links import find_link, find_network
 from gpucast.parallel.axes import check_axes, rank_graph
@@ -40,6 +43,16 @@ class TimedStep(NamedTuple):
     uncertainty: Uncertainty
     graph: Graph  # whose nodes those are: what one rank runs, with all the stages of a pipeline
 
+    @property
+    def outputs(self) -> dict[str, float]:
+        """The step's values of those `OUTPUTS` that the network predicts, by name."""
+        return {"latency_ms": self.whole.latency_ms}
+
+
+def output_columns(steps: Sequence[TimedStep]) -> dict[str, np.ndarray]:
+    rows = [step.outputs for step in steps]
+    return {name: np.array([row[name] for row in rows]) for name in (rows[0] if rows else ["latency_ms"])}
+
 
 def needs_graph(setting: Setting) -> bool:
     """Return whether the step's time needs more than the network's encoding of the graph."""
@@ -61,6 +74,10 @@ def check_step(graph: Graph, device: Device, workload: Workload) -> None:
         find_network(workload.network)
     check_axes(graph, workload)
     rank_graph(graph, workload, device)
+    if workload.mesh.tensor > 1:
+        quantisation, runtime = step_quantisation(graph, workload, device)
+        if quantisation:
+            check_groups(graph, quantisation, runtime, workload.mesh.tensor)
 
 
 def time_steps(predictor: Predictor, questions: Sequence[Question]) -> list[TimedStep]:

@@ -11,11 +11,13 @@ import numpy as np
 import pandas as pd
 from filelock import FileLock
 
+from gpucast.dataset.measurement import range_name
 from gpucast.dataset.published import load_published
 from gpucast.dataset.splits import ORIGIN, UNPROBED, UNSEEN, Run, as_shown
 from gpucast.errors import GpucastError
 from gpucast.gnn.checkpoint import load_checkpoint, save_checkpoint
 from gpucast.gnn.config import Config
+from gpucast.gnn.intervals import step_ranges
 from gpucast.gnn.predictor import Predictor
 from gpucast.leaderboard.features import Fit, Predict
 from gpucast.leaderboard.methods import Method, own_fit
@@ -57,12 +59,9 @@ def run_network_tasks(corpus: Corpus, tasks: Sequence[Task], config: Config) -> 
 
 
 def network_answer(predictor: Predictor, corpus: Corpus, indices: np.ndarray) -> Answer:
-    step_ms, single_ms, _, uncertainty = answer_rows(predictor, corpus, indices)
-    return {
-        "latency_ms": step_ms,
-        "latency_range_ms": predictor.ranges_ms(step_ms, uncertainty),
-        "single_ms": single_ms,
-    }
+    values, single_ms, _, uncertainties = answer_rows(predictor, corpus, indices)
+    ends = step_ranges(predictor.intervals, values, uncertainties)
+    return values | {range_name(name): own for name, own in ends.items()} | {"single_ms": single_ms}
 
 
 def trained_network(corpus: Corpus, task: Task, config: Config) -> Predictor:

@@ -7,7 +7,7 @@ import lightgbm
 import numpy as np
 import pandas as pd
 
-from gpucast.dataset.language_splits import EXTRA_SUBSETS, subset_of
+from gpucast.dataset.language_splits import BUSY_SUBSETS, subset_of
 from gpucast.hardware.links import find_link, find_network
 from gpucast.leaderboard.features import Predict, balanced_weights, feature_table
 from gpucast.leaderboard.trees import LAUNCH_MS, TREE_SETTINGS
@@ -73,7 +73,7 @@ def trees(train: pd.DataFrame, validation: pd.DataFrame) -> Predict:
 def _at_fitted_utilisation(train: pd.DataFrame, flops: _Flops) -> Predict:
     """The median utilisation of each GPU in each subset. An unseen pair gets the median of its GPU's, or of all."""
     known = (_at_peak_ms(train, flops) / train["latency_ms"]).groupby([train["gpu"], train["subset"]]).median()
-    usual = known.drop(list(EXTRA_SUBSETS), level="subset", errors="ignore")
+    usual = known.drop(list(BUSY_SUBSETS), level="subset", errors="ignore")
     by_gpu = usual.groupby("gpu").median()
 
     def predict(test: pd.DataFrame) -> np.ndarray:

@@ -8,13 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
-from gpucast.dataset.language_splits import EXTRA_SUBSETS, subset_of
+from gpucast.dataset.language_splits import BUSY_SUBSETS, subset_of
 from gpucast.dataset.load import load_collectives
+from gpucast.dataset.measurement import OUTPUTS
 from gpucast.dataset.splits import Run
 from gpucast.errors import GpucastError
 from gpucast.gnn.config import Config
 from gpucast.gnn.ensemble import Ensemble
-from gpucast.gnn.intervals import DIVIDED, STEP, origins_of
+from gpucast.gnn.intervals import DIVIDED, origins_of, step_output
 from gpucast.gnn.network import Network
 from gpucast.gnn.predictor import Predictor
 from gpucast.gnn.scope import Scope, style
@@ -90,15 +91,18 @@ def with_intervals(predictor: Predictor, corpus: Corpus, indices: np.ndarray) ->
     strangers = [replace(row, system="") for row in held.rows]
     both = Corpus(held.rows + strangers, held.graphs * 2)
     answers = answer_rows(predictor, both)
-    errors = np.log(answers.step_ms / both.latency_ms)
-    weights = row_weights(both.rows, _INTERVAL_BALANCE)
-    intervals = fit_intervals(predictor.intervals, answers.uncertainty, errors, weights, origins_of(STEP))
+    weights, intervals = row_weights(both.rows, _INTERVAL_BALANCE), predictor.intervals
+    for name in (name for name in answers.outputs if OUTPUTS[name].has_interval):
+        errors = np.log(answers.outputs[name] / np.array([getattr(row, name) for row in both.rows], float))
+        known, output = np.flatnonzero(np.isfinite(errors)), step_output(name)
+        found = [answers.uncertainty[index] for index in known]
+        intervals = fit_intervals(intervals, found, errors[known], weights[known], origins_of(output), output)
     return replace(predictor, intervals=intervals)
 
 
 def _with_divided_intervals(predictor: Predictor, cases: Sequence[Case]) -> Predictor:
     """Each divided run counts once as it was fitted, and once as a user's would, without the terms of its source."""
-    divided = [case for case in cases if is_divided(case.row) and subset_of(case.row) not in EXTRA_SUBSETS]
+    divided = [case for case in cases if is_divided(case.row) and subset_of(case.row) not in BUSY_SUBSETS]
     sample, weights = balanced(divided, predictor.config.seed)
     if not sample:
         return predictor

@@ -7,15 +7,19 @@ import numpy as np
 
 from gpucast.gnn.intervals import Uncertainty
 from gpucast.gnn.predictor import Predictor
-from gpucast.gnn.steps import time_steps
+from gpucast.gnn.steps import output_columns, time_steps
 from gpucast.training.corpus import Corpus
 
 
 class Answers(NamedTuple):
-    step_ms: np.ndarray
+    outputs: dict[str, np.ndarray]
     single_ms: np.ndarray  # the same batch per replica on one GPU
     exposed_ms: np.ndarray
     uncertainty: list[Uncertainty]
+
+    @property
+    def step_ms(self) -> np.ndarray:
+        return self.outputs["latency_ms"]
 
 
 def answer_rows(predictor: Predictor, corpus: Corpus, indices: Iterable[int] | None = None) -> Answers:
@@ -29,7 +33,7 @@ def answer_rows(predictor: Predictor, corpus: Corpus, indices: Iterable[int] | N
     ]
     steps = time_steps(predictor, questions)
     return Answers(
-        step_ms=np.array([step.whole.latency_ms for step in steps]),
+        outputs=output_columns(steps),
         single_ms=np.array([step.whole.single_gpu_ms for step in steps]),
         exposed_ms=np.array([step.whole.exposed_communication_ms for step in steps]),
         uncertainty=[step.uncertainty for step in steps],

@@ -11,6 +11,7 @@ import gpucast
 from gpucast.dataset.language_models import decoder_recipe, training_workload
 from gpucast.dataset.measurement import Measurement
 from gpucast.gnn.checkpoint import load_checkpoint, save_checkpoint
+from gpucast.gnn.intervals import ranges
 from gpucast.graph.recipe import Recipe
 from gpucast.hardware.catalogue import find_device
 from gpucast.parallel.coverage import parallel_warnings
@@ -83,7 +84,7 @@ def test_scaling_is_measured_against_the_answer_for_one_gpu():
 
 def test_an_unknown_framework_widens_the_interval():
     answers = answer_rows(taught(), build_corpus([row(source, **MESHES[1]) for source in ("a", "")]))
-    known, unknown = np.diff(np.log(taught().ranges_ms(answers.step_ms, answers.uncertainty)))[:, 0]
+    known, unknown = np.diff(np.log(ranges(taught().intervals, answers.step_ms, answers.uncertainty)))[:, 0]
     assert unknown > known
 
 
@@ -98,7 +99,7 @@ def test_an_unknown_framework_widens_the_interval():
 def test_a_users_step_on_one_gpu_keeps_its_time_and_interval(recipe, settings):
     asked = build_corpus([replace(row(gpus=1), recipe=recipe, workload=Workload(batch=8, **settings))])
     before, after = (
-        each.ranges_ms(answers.step_ms, answers.uncertainty)
+        ranges(each.intervals, answers.step_ms, answers.uncertainty)
         for each in (untaught(), taught())
         for answers in [answer_rows(each, asked)]
     )
