@@ -30,7 +30,8 @@ def check_count(name: str, value: object, most: int, least: int = 1) -> None:
 
 
 def check_number(name: str, value: Any, least: float, most: float, unit: str = "") -> None:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not least <= value <= most:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (is_number and least <= value <= most):
         above_zero = " above 0," if 0 < least < 1e-3 else ""
         wanted = f"a number{above_zero} from {least:,g} to {most:,g} {unit}".rstrip()
         raise GpucastError(f"{name} must be {wanted}, not {reprlib.repr(value)}.")

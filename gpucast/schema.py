@@ -56,7 +56,7 @@ class Rule:
         if get_origin(kind) is Literal:
             return cls(name=name, kind=str, choices=get_args(kind), **others)
         # No product or ratio of a few floats in this range overflows, so every time stays finite.
-        limits = {"least": 1e-9, "most": 1e30} if kind is float else {}
+        limits: dict[str, Any] = {"least": 1e-9, "most": 1e30} if kind is float else {}
         return cls(name=name, kind=get_origin(kind) or kind, **limits | others)
 
     def check(self, value: Any) -> None:

@@ -32,7 +32,7 @@ RULES: dict[str, Rule] = {
     )
 }
 # What rows of every version mean where they leave these out. A user's question has other defaults, which may change.
-_ABSENT = {"attention": "fused", "gpus_per_node": 8}
+_ABSENT: dict[str, Any] = {"attention": "fused", "gpus_per_node": 8}
 _ABSENT_NETWORK = "infiniband-100g"
 # Only a row of generated tokens has these keys, and it must have the first three.
 GENERATION_KEYS = (*_PART_KEYS[Generation], "first_token_ms", "token_ms")

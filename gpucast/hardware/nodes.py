@@ -88,7 +88,7 @@ def usual_node(device: Device) -> NodeType:
 
 @cache
 def _listed_nodes() -> dict[str, NodeType]:
-    nodes = {}
+    nodes: dict[str, NodeType] = {}
     for row in plain_rows(Path(__file__).with_name("nodes.csv")):
         gpus, rack = int(row["gpus"]), int(row["rack_gpus"] or 0)
         racks = tuple(range(rack, rack // 2, -gpus))
