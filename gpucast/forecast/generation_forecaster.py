@@ -64,6 +64,8 @@ class GenerationForecaster:
         (rank, _, generation), workload, memory = question, request.workload, timed.memory
         price = price_per_hour(self.prices, request)
         settings = {} if generation.serves else changed_keywords(self.recipe)  # an engine has its own attention
+        if not generation.serves and rank.step.traces.prefills[0].eager_attention:
+            settings = settings | {"attention": "explicit"}
         warnings = [*timed.warnings, *self._warnings(request, generation, timed, price)]
         if not memory.fits:
             warnings[0] += (

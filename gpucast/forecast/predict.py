@@ -24,7 +24,7 @@ def predict(
     seq_len: int | None = None,
     batch_dim: int | None = None,
     head: str | None = None,
-    attention: str = "fused",
+    attention: str | None = None,
     mode: Mode = "infer",
     precision: PrecisionName = "fp32",
     optimizer: Optimizer = "adamw",
@@ -70,8 +70,8 @@ def predict(
         batch_dim: Which dimension of the first example input is the batch. By default, as the model uses it.
         head: The head of a Hugging Face config's model: "none", a task such as "sequence-classification", or the
             name of a class of transformers. By default the config's own.
-        attention: "fused" (or "sdpa", "flash") leaves the model to use PyTorch's fused kernels, and "explicit" (or
-            "eager") stores the matrix of scores.
+        attention: "fused" (or "sdpa", "flash") runs a fused kernel, and "explicit" (or "eager") stores the matrix of
+            scores. By default a module runs as it is set up, and a named model is fused if it can be.
         mode: "infer" is a forward pass. "train" adds the loss, the backward pass and the optimizer.
         precision: "fp32" is PyTorch's default, with TF32 in convolutions only; "fp32-strict" has it nowhere and
             "tf32" everywhere. "fp16" and "bf16" cast the model, and "amp-fp16" and "amp-bf16" use autocast.

@@ -100,6 +100,7 @@ class Request(NamedTuple):
 # Those of `predict` that the commands take as flags, and `sweep` as axes. A user's defaults for the node are not
 # those of a stored measurement, which has to keep its meaning.
 _FOR_USERS: dict[str, dict[str, Any]] = {
+    "attention": {"default": None, "help": "fused (or sdpa, flash) or explicit (or eager). Default: fused if it can."},
     "gpus_per_node": {"default": None, "help": "GPUs in each node. Default: as this GPU is usually rented."},
     "network": {"help": "Between nodes: ethernet-10g, efa-3200g ... or a spec file. Default: the usual node's."},
 }

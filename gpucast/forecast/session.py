@@ -172,6 +172,8 @@ class StepForecaster:
         as_run = quantise_weights(graph, quantisation, runtime) if quantisation else graph
         busy_ms = peak_ms(as_run, device, workload.numerics, workload.batch) * samples / workload.batch / workload.gpus
         settings = changed_keywords(recipe) | changed_keywords(workload)
+        if graph.eager_attention:
+            settings["attention"] = "explicit"
         if quantisation:
             settings.pop("weights", None)
             settings |= (
@@ -253,7 +255,9 @@ def node_repeats(graph: Graph, workload: Workload, parallel: ParallelStep) -> np
 
 
 def _as_run(request: Request, captured: _Captured) -> Request:
-    """A module that is wrapped in `torch.compile` runs compiled, whatever was asked."""
+    """A module that is wrapped in `torch.compile`, or has its checkpointing on, runs so without being asked."""
+    if captured.graph.checkpointed and request.workload.recompute == "none":
+        request = request.varied(recompute="full")
     return request.varied(compile=True) if captured.graph.compiled else request
 
 

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 
@@ -36,6 +37,7 @@ class Subject:
         args: Any = (),
         kwargs: Mapping[str, Any] | None = None,
         input: str | Sequence[str] | None = (),
+        attention: str | None = None,
         **sizes: Any,
     ) -> None:
         shapes = (input,) if isinstance(input, str) else () if input is None else input
@@ -61,6 +63,9 @@ class Subject:
         self.recipe = Recipe(
             model=self.name, input=tuple(shapes), **{name: plain(size) for name, size in sizes.items()}
         )
+        if attention is not None:
+            self.recipe = replace(self.recipe, attention=attention)
+        self._attention = None if attention is None else self.recipe.attention
         if self._module is None:
             self.recipe = with_usual_size(self.recipe)
         self._graphs: dict[str, Graph] = {}
@@ -87,6 +92,8 @@ class Subject:
             raise GpucastError(self._failures[attempt])
         try:
             graph = self._capture(workload, backend)
+            if graph.eager_attention and self._attention == "fused":
+                raise GpucastError(f"{self.name} cannot run fused attention. Leave attention out, or make it explicit.")
         except GpucastError as error:
             self._failures[attempt] = str(error)
             raise
@@ -106,6 +113,6 @@ class Subject:
             scalable=True,
             backend=backend,
             batch_dim=self.recipe.batch_dim,
-            attention=self.recipe.attention,
+            attention=self._attention,
         )
         return with_quantisation(graph, module_config(self._module))

@@ -35,14 +35,16 @@ def capture_module(
     scalable: bool = False,
     backend: Backend = DEFAULT_BACKEND,
     batch_dim: int | None = None,
-    attention: str = "fused",
+    attention: str | None = None,
 ) -> Graph:
     """The graph of `module` at `workload.batch`. The module, the inputs and the process stay as they are.
 
     With `scalable`, a second trace tries for a graph that serves every batch; see `Graph.only_batch`.
-    `batch_dim` is the batch dimension of the first input, which is otherwise inferred. `attention` is as in a recipe.
+    `batch_dim` is the batch dimension of the first input, which is otherwise inferred. `attention` is as in a recipe,
+    and None leaves the module's own.
     """
-    example = dataclasses.replace(Example.of(module, args, kwargs, batch_dim), attention=attention)
+    example = Example.of(module, args, kwargs, batch_dim)
+    example = dataclasses.replace(example, attention=attention or "fused", insists_on_fusing=attention == "fused")
     return capture(example, workload, scalable, backend)
 
 
