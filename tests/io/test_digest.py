@@ -51,5 +51,5 @@ def test_a_file_that_has_moved_is_an_error():
 
 def test_a_source_depends_on_its_helpers_and_on_no_other_source():
     places = imported_files("gpucast.dataset.sources.hkbu")
-    assert {"dataset/sources/hkbu.py", "dataset/bert.py", "dataset/measurement.py"} <= set(places)
+    assert {"dataset/sources/hkbu.py", "dataset/language_models.py", "dataset/measurement.py"} <= set(places)
     assert "dataset/sources/milabench.py" not in places

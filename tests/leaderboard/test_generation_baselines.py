@@ -4,7 +4,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from gpucast.dataset.generation_rows import model_keys
+from gpucast.dataset.language_models import model_keys
 from gpucast.dataset.measurement import Measurement
 from gpucast.generation import Generation
 from gpucast.graph.recipe import Recipe

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from gpucast.dataset.fetch import PinnedFile
-from gpucast.dataset.generation_rows import GRAPHED_TOKENS, model_keys
+from gpucast.dataset.language_models import GRAPHED_TOKENS, model_keys
 from gpucast.dataset.measurement import Measurement
 from gpucast.dataset.source import LeftOut, Source
 from gpucast.generation import Generation

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from gpucast.dataset.fetch import PinnedFile
-from gpucast.dataset.generation_rows import model_keys, setup
+from gpucast.dataset.language_models import model_keys, setup
 from gpucast.dataset.measurement import Measurement
 from gpucast.dataset.source import LeftOut, Source
 from gpucast.generation import Engine, Generation

@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from gpucast.dataset.fetch import PinnedFile
-from gpucast.dataset.generation_rows import first_runs, model_keys
+from gpucast.dataset.language_models import first_runs, model_keys
 from gpucast.dataset.measurement import Measurement
 from gpucast.dataset.source import LeftOut, Source
 from gpucast.generation import Engine, Generation

@@ -5,8 +5,8 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from gpucast.dataset import bert
 from gpucast.dataset.fetch import PinnedFile
+from gpucast.dataset.language_models import BERT_LARGE
 from gpucast.dataset.measurement import Measurement
 from gpucast.dataset.source import LeftOut, Rows, Source
 from gpucast.graph.recipe import Recipe
@@ -27,7 +27,7 @@ def _base_model(model_type: str, head: str, **config: Any) -> Recipe:
 
 # The repository lacks the configs, so these are those of the usual checkpoints with the names that it gives.
 _MODELS = {
-    "bertmodel": _base_model("bert", "BertModel", **bert.LARGE),
+    "bertmodel": _base_model("bert", "BertModel", **BERT_LARGE),
     "gpt2model": _base_model("gpt2", "GPT2Model"),
     "optmodel": _base_model(
         "opt",
@@ -47,7 +47,7 @@ _MODELS = {
         num_key_value_heads=2,
         num_hidden_layers=28,
     ),
-    "vitmodel": _base_model("vit", "ViTModel", **bert.LARGE),
+    "vitmodel": _base_model("vit", "ViTModel", **BERT_LARGE),
     "mobilevitmodel": _base_model("mobilevit", "MobileViTModel"),
     "resnet101": Recipe(model="torchvision:resnet101", size=224),
 }

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from gpucast.dataset import bert
 from gpucast.dataset.fetch import PinnedFile
+from gpucast.dataset.language_models import BERT_LARGE, bert_recipe
 from gpucast.dataset.measurement import Measurement
 from gpucast.dataset.source import LeftOut, Source
 from gpucast.graph.recipe import Recipe
@@ -12,8 +12,8 @@ from gpucast.workload import Timing, Workload
 
 _RECIPES = {
     "ResNet-50": Recipe(model="torchvision:resnet50", size=224),
-    "BERT-Base": bert.recipe("BertForPreTraining", 64, vocab_size=30528),
-    "BERT-Large": bert.recipe("BertForPreTraining", 64, vocab_size=30528, **bert.LARGE),
+    "BERT-Base": bert_recipe("BertForPreTraining", 64, vocab_size=30528),
+    "BERT-Large": bert_recipe("BertForPreTraining", 64, vocab_size=30528, **BERT_LARGE),
 }
 _NETWORKS = {
     "10GbE with TCP/IP": "ethernet-10g",

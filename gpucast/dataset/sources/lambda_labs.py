@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gpucast.dataset import bert
 from gpucast.dataset.fetch import PinnedFile
+from gpucast.dataset.language_models import BERT_LARGE, bert_recipe
 from gpucast.dataset.measurement import Measurement
 from gpucast.dataset.source import LeftOut, Source
 from gpucast.graph.recipe import Recipe
@@ -18,8 +18,8 @@ from gpucast.workload import PrecisionName, Timing, Workload
 # The other columns are NVIDIA's own networks, which no library builds.
 _RECIPES = {
     "resnet50": Recipe(model="torchvision:resnet50", size=224),
-    "bert_base_squad": bert.recipe(),
-    "bert_large_squad": bert.recipe(**bert.LARGE),
+    "bert_base_squad": bert_recipe(),
+    "bert_large_squad": bert_recipe(**BERT_LARGE),
 }
 _V0_COMMIT = "2c0af45b4869fa867e0fe5dfa0416463c58238f2"
 

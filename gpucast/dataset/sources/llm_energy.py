@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from gpucast.dataset.fetch import PinnedFile
-from gpucast.dataset.generation_rows import first_runs, model_keys
+from gpucast.dataset.language_models import first_runs, model_keys
 from gpucast.dataset.measurement import Measurement
 from gpucast.dataset.source import LeftOut, Source
 from gpucast.generation import Generation

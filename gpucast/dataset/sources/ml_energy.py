@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import Any
 
 from gpucast.dataset.fetch import PinnedFile
-from gpucast.dataset.generation_rows import model_keys
+from gpucast.dataset.language_models import model_keys
 from gpucast.dataset.measurement import Measurement
 from gpucast.dataset.source import LeftOut, Source
 from gpucast.generation import Generation

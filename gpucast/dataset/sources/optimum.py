@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from gpucast.dataset.fetch import PinnedFile
-from gpucast.dataset.generation_rows import model_keys
+from gpucast.dataset.language_models import model_keys
 from gpucast.dataset.measurement import Measurement
 from gpucast.dataset.source import Source
 from gpucast.generation import Generation

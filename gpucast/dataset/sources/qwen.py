@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from gpucast.dataset.fetch import PinnedFile
-from gpucast.dataset.generation_rows import GRAPHED_TOKENS, first_runs, model_keys
+from gpucast.dataset.language_models import GRAPHED_TOKENS, first_runs, model_keys
 from gpucast.dataset.measurement import Measurement
 from gpucast.dataset.source import LeftOut, Source
 from gpucast.generation import Engine, Generation

@@ -8,8 +8,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gpucast.dataset import bert
 from gpucast.dataset.fetch import PinnedFile
+from gpucast.dataset.language_models import bert_recipe
 from gpucast.dataset.measurement import Measurement
 from gpucast.dataset.source import Source
 from gpucast.graph.recipe import Recipe
@@ -33,7 +33,7 @@ _CLUSTERS = {
 }
 _MODELS: dict[str, tuple[Recipe, Optimizer]] = {
     "imagenet": (Recipe(model="torchvision:resnet50", size=224), "sgd"),
-    "bert": (bert.recipe(), "adamw"),
+    "bert": (bert_recipe(), "adamw"),
     "cifar10": (Recipe(model="gpucast.graph.zoo:cifar_resnet18"), "sgd"),
 }
 _FILE = re.compile(r"traces/(?P<model>\w+)/(?:placements|scalability)-(?P<cluster>[a-z]+)(?:-ext)?\.csv$")
