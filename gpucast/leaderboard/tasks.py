@@ -12,7 +12,7 @@ import pandas as pd
 from filelock import FileLock
 
 from gpucast.dataset.measurement import range_name
-from gpucast.dataset.published import load_published
+from gpucast.dataset.sources.neusight import load_published
 from gpucast.dataset.splits import ORIGIN, UNPROBED, UNSEEN, Run, as_shown
 from gpucast.errors import GpucastError
 from gpucast.gnn.checkpoint import load_checkpoint, save_checkpoint

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from gpucast.dataset.fetch import PinnedFile
+from gpucast.dataset.fetch import PinnedFile, fetch
 from gpucast.dataset.measurement import Measurement
 from gpucast.dataset.source import LeftOut, Source
 from gpucast.graph.recipe import Recipe
@@ -83,3 +83,19 @@ def read(files: list[PinnedFile]) -> Iterator[Measurement | LeftOut]:
 
 
 SOURCE = Source(name="neusight", repositories=("sitar-lab/NeuSight",), read=read)
+
+
+# The last three are those authors' own implementations of other people's methods.
+_PUBLISHED_COLUMNS = {"neusight": "neusight", "habitat": "habitat", "li-et-al": "micro", "roofline": "roofline"}
+
+
+def load_published() -> dict[str, dict[str, float]]:
+    """Return the authors' own predictions in milliseconds, by method then by the measurement's `table`."""
+    (summary,) = (file for file in fetch(SOURCE.repositories) if file.name == f"{ROOT}summary/summary.csv")
+    predictions: dict[str, dict[str, float]] = {method: {} for method in _PUBLISHED_COLUMNS}
+    for row in summary.csv_rows():
+        case = "-".join(filter(None, (row[key] for key in ("model_name", "mode", "seqlen", "batch", "option"))))
+        for method, prefix in _PUBLISHED_COLUMNS.items():
+            if cell := row[f"{prefix}_all_e2e_latency"]:
+                predictions[method][f"label/{row['device']}/{case}"] = float(cell)
+    return predictions

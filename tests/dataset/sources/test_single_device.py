@@ -9,8 +9,8 @@ from operator_rows import find_operator
 
 from gpucast.dataset.load import load_operators
 from gpucast.dataset.public import list_sources, load_source
-from gpucast.dataset.published import load_published
 from gpucast.dataset.rows import to_row
+from gpucast.dataset.sources.neusight import load_published
 from gpucast.metrics import mape
 
 pytestmark = pytest.mark.usefixtures("mirror")
