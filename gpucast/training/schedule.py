@@ -31,7 +31,7 @@ from gpucast.training.factors import fit, student
 from gpucast.training.tensors import to_tensors
 from gpucast.weights import Weight, initial_weights
 
-ITERATIONS = 120
+ITERATIONS = 240
 _ROWS_PER_SOURCE = 400
 # Rows share their errors. So those of one model on one cluster count as no more than so many independent ones, and
 # those of one source as no more than so many.
