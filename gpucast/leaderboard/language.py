@@ -43,7 +43,7 @@ class LanguageRows:
     left_out: Counter[tuple[str, str]] = field(default_factory=Counter)  # by source and reason
 
     def of(self, split: str) -> list[Measurement]:
-        """The rows that a split tests. Its unseen GPUs are known by their spec sheets alone."""
+        """Return the rows that a split tests. Its unseen GPUs are known by their spec sheets alone."""
         if split == "generation-gpu":
             return [_unprobed(row) if is_generation_test_gpu(row.device) else row for row in self.generation]
         return self.training.rows if split in LLM_SPLITS else self.generation
@@ -54,7 +54,7 @@ class LanguageRows:
 
 
 def load_language(config: Config, splits: Sequence[str], progress: Progress | None = None) -> LanguageRows:
-    """Those of the rows in `config.data` that these splits need."""
+    """Load the rows of `config.data` that these splits need."""
     generates = any(split in GENERATION_SPLITS for split in splits)
     generation, _, left_out = generation_questions(
         load_generation(config.data, config.gpu or None) if generates else [], progress
@@ -66,7 +66,7 @@ def load_language(config: Config, splits: Sequence[str], progress: Progress | No
 
 
 def corpus_with_failures(rows: Sequence[Measurement], workers: int = 1, progress: Progress | None = None) -> Corpus:
-    """As `build_corpus`, but the runs that ran out of memory are kept, after the others."""
+    """Build a corpus that also keeps the runs that ran out of memory, after the others."""
     ran = build_corpus([row for row in rows if row.status != "oom"], workers, progress)
     failed = build_corpus([replace(row, status="ok") for row in rows if row.status == "oom"], workers, progress)
     kept = [replace(row, status="oom", latency_ms=None) for row in failed.rows]
@@ -76,7 +76,7 @@ def corpus_with_failures(rows: Sequence[Measurement], workers: int = 1, progress
 def run_head_tasks(
     corpus: Corpus, language: LanguageRows, task: Task, config: Config, keys: dict[HeadRun, str]
 ) -> None:
-    """Our answers in these runs of one split, which go to the cache under their keys. `task` trains the network."""
+    """Answer these runs of one split, and cache the answers under their keys. `task` trains the network."""
     corpus, training = blinded(corpus, task.run), language.training
     predictor, others = with_held_out_schedule(trained_network(corpus, task, config), corpus, task.run)
     measured = corpus.take([*task.run.train, *task.run.validation])
@@ -113,7 +113,7 @@ def generation_answer(predictor: Predictor, cases: GenerationCases) -> Answer:
 
 
 def baseline_answer(method: Method, language: LanguageRows, split: str, run: HeadRun) -> Answer:
-    """That of a baseline, or of a user's method. They are quick, and so are not kept."""
+    """Return the answer of a baseline, or of a user's method. These are quick, and so are not cached."""
     if split in GENERATION_SPLITS:
         rows = language.of(split)
         predict = pkgutil.resolve_name(method.code)([rows[index] for index in run.train])

@@ -25,12 +25,12 @@ def linear_scaling(training_cases: Cases, cases: Cases, single_ms: np.ndarray) -
 
 
 def ring(training_cases: Cases, cases: Cases, single_ms: np.ndarray) -> np.ndarray:
-    """One all-reduce of all gradients, after the backward pass."""
+    """One all-reduce of all gradients follows the backward pass."""
     return single_ms + _ring_ms(cases)
 
 
 def ring_with_overlap(training_cases: Cases, cases: Cases, single_ms: np.ndarray) -> np.ndarray:
-    """The same all-reduce, hidden for as long as the backward pass runs."""
+    """The same all-reduce is hidden for as long as the backward pass runs."""
     backward_share = [
         case.step.time.node_ms @ outline(case.step.graph).backward / case.step.time.latency_ms for case in cases
     ]
@@ -38,7 +38,7 @@ def ring_with_overlap(training_cases: Cases, cases: Cases, single_ms: np.ndarray
 
 
 def convmeter_update(training_cases: Cases, cases: Cases, single_ms: np.ndarray) -> np.ndarray:
-    """ConvMeter's gradient update: linear in the layers, the weights and the GPU count.
+    """ConvMeter's gradient update is linear in the layers, the weights and the GPU count.
 
     Its authors fit one cluster. Here there is one fit for each strategy and mode, within a node and across nodes,
     to the time that the further GPUs add, by relative error.
@@ -65,7 +65,7 @@ SCALING_BASELINES: dict[str, Callable[[Cases, Cases, np.ndarray], np.ndarray]] =
 
 
 def _ring_ms(cases: Cases) -> np.ndarray:
-    """2 (n - 1) hops, each of 1/n of the gradients, at the nominal speed of the slowest link."""
+    """A ring takes 2 (n - 1) hops, each of 1/n of the gradients, at the nominal speed of the slowest link."""
     times = []
     for case in cases:
         device, workload = case.row.device, case.row.workload

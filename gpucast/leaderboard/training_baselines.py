@@ -20,7 +20,7 @@ _TREES, _LEAVES = 300, 16
 
 
 def training_table(corpus: Corpus) -> pd.DataFrame:
-    """`feature_table`, with each run's layout and links. Its sums are those of one micro-batch of the whole model."""
+    """Return `feature_table` with each run's layout and links. Its sums cover one micro-batch of the whole model."""
     rows, workloads = corpus.rows, [row.workload for row in corpus.rows]
     keywords = ("recompute", "lora", "fused_kernels", "tensor_parallel", "pipeline_parallel", "sequence_parallel")
     return feature_table(corpus).assign(
@@ -41,12 +41,12 @@ def fitted_utilisation(train: pd.DataFrame, validation: pd.DataFrame) -> Predict
 
 
 def counted_flops(train: pd.DataFrame, validation: pd.DataFrame) -> Predict:
-    """The graph's own FLOPs, which unlike the rule of thumb know of attention, recomputation, experts and LoRA."""
+    """Use the graph's FLOPs, which unlike the rule of thumb count attention, recomputation, experts and LoRA."""
     return _at_fitted_utilisation(train, lambda rows: rows["flops"])
 
 
 def trees(train: pd.DataFrame, validation: pd.DataFrame) -> Predict:
-    """They predict the log of a step's time over the roofline of one GPU's share of it."""
+    """The trees predict the log of a step's time over the roofline of one GPU's share of it."""
     names = {name: pd.Index(train[name].unique()) for name in ("source", "system")}
 
     def features(rows: pd.DataFrame, named: bool) -> np.ndarray:
@@ -71,7 +71,7 @@ def trees(train: pd.DataFrame, validation: pd.DataFrame) -> Predict:
 
 
 def _at_fitted_utilisation(train: pd.DataFrame, flops: _Flops) -> Predict:
-    """The median utilisation of each GPU in each subset. An unseen pair gets the median of its GPU's, or of all."""
+    """Each GPU in each subset has its median utilisation. An unseen pair gets its GPU's median, or that of all."""
     known = (_at_peak_ms(train, flops) / train["latency_ms"]).groupby([train["gpu"], train["subset"]]).median()
     usual = known.drop(list(BUSY_SUBSETS), level="subset", errors="ignore")
     by_gpu = usual.groupby("gpu").median()
@@ -88,13 +88,13 @@ def _rule_of_thumb(rows: pd.DataFrame) -> pd.Series:
 
 
 def _at_peak_ms(rows: pd.DataFrame, flops: _Flops) -> np.ndarray:
-    """At the nominal 16-bit rate of all the GPUs."""
+    """Return the time at the nominal 16-bit rate of all the GPUs."""
     tflops = rows["gpus"] * rows["fp16_tflops"] * rows["clock_share"]
     return (flops(rows) * rows["accumulate"] * rows["replicas"] / (tflops * 1e9)).to_numpy()
 
 
 def _base_ms(rows: pd.DataFrame) -> np.ndarray:
-    """With a pipeline's idle time, and without communication."""
+    """Return a rank's roofline with a pipeline's idle time, and without communication."""
     stages = rows["pipeline_parallel"]
     pass_ms = (rows["roofline_ms"] - rows["optimizer_ms"]) / rows["tensor_parallel"] + LAUNCH_MS * rows["kernels"]
     optimizer_ms = rows["optimizer_ms"] / rows["tensor_parallel"] / rows["replicas"].where(rows["strategy"] != "ddp", 1)
@@ -102,7 +102,7 @@ def _base_ms(rows: pd.DataFrame) -> np.ndarray:
 
 
 def _features(rows: pd.DataFrame) -> list[np.ndarray]:
-    """Mostly shares of the base time, which carry over from one size of model to another."""
+    """Most features are shares of the base time, which carry over from one size of model to another."""
     base_ms, tensor, stages = _base_ms(rows), rows["tensor_parallel"], rows["pipeline_parallel"]
     link, network = (1e6 * rows[f"{name}_gigabytes_per_s"] for name in ("link", "network"))
     gathers = rows["strategy"].isin(("fsdp", "zero3", "hsdp"))

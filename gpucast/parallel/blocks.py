@@ -48,12 +48,12 @@ class Blocks(NamedTuple):
         )
 
     def scattered_after(self, nodes: np.ndarray) -> np.ndarray:
-        """For gradients that are made at these nodes, the nodes at which their shards are."""
+        """Return the node at which each gradient becomes a shard, given the nodes that make the gradients."""
         ready, scattered = self.ready[:2]
         return scattered[np.searchsorted(ready, nodes).clip(max=len(ready) - 1)] if len(ready) else nodes
 
     def gathered(self, reduced_width: int) -> Storages:
-        """As `fully_shard` allocates them. `reduced_width` is the bytes reduced for each byte of a gradient."""
+        """Return the buffers of `fully_shard`. `reduced_width` is the bytes reduced for each byte of a gradient."""
         own = np.flatnonzero(self.weights)
         weights, gradients = self.weights[own], self.gradients[own]
         forward, (start, end) = self.forward[:, own], self.backward[:, own]

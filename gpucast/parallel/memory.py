@@ -37,7 +37,7 @@ class RankMemory:
 
 
 def parallel_memory(graph: Graph, workload: Workload, timing: Timing = _USUAL) -> Peak:
-    """The peak of allocated memory on the fullest GPU.
+    """Return the peak of allocated memory on the fullest GPU.
 
     Args:
         graph: The whole model's graph.

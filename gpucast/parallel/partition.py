@@ -87,7 +87,7 @@ def multiplies_weights(kernel: Kernel) -> bool:
 
 
 def weight_count(kernel: Kernel) -> int:
-    """The number of weights that a forward kernel reads, apart from biases and norms."""
+    """Return the number of weights that a forward kernel reads, apart from biases and norms."""
     if "embedding" in kernel.op:
         return math.prod(kernel.inputs[0].shape)
     if kernel.conv:
@@ -100,7 +100,7 @@ def weight_count(kernel: Kernel) -> int:
 
 
 def _result_bytes(kernel: Kernel) -> Affine:
-    """Without the masks, indices and statistics that a kernel also writes for its backward pass."""
+    """This leaves out the masks, indices and statistics that a kernel also writes for its backward pass."""
     return kernel.outputs[0].size_bytes if kernel.outputs else Affine(0)
 
 
@@ -153,13 +153,13 @@ def layers(graph: Graph) -> Layers:
 
 
 def most_stages(graph: Graph) -> int:
-    """The most stages of a pipeline in which each has a block."""
+    """Return the most stages of a pipeline in which each has a block."""
     return max(int(np.count_nonzero(layers(graph).block_share)), 1)
 
 
 @per_graph
 def stages_of(graph: Graph, count: int, even: bool = False) -> Stages:
-    """The stages of `stage_of_layer`, with their nodes and their weights."""
+    """Return the stages of `stage_of_layer`, with their nodes and their weights."""
     units = layers(graph)
     if count == 1:
         return Stages(np.zeros(len(units), int), np.zeros(len(graph.nodes), int), np.ones(1))
@@ -169,11 +169,11 @@ def stages_of(graph: Graph, count: int, even: bool = False) -> Stages:
 
 
 def stage_of_layer(graph: Graph, stages: int, even: bool = False) -> np.ndarray:
-    """[layers]: the stage of each. A stage is whole blocks; the first also has the embedding, and the last the head.
+    """Return each layer's stage. A stage is whole blocks; the first also has the embedding, and the last the head.
 
     Args:
-        graph: Of one rank, or of the whole model.
-        stages: Only where there are more than blocks does a layer outside them get a stage to itself.
+        graph: One rank's graph, or the whole model's.
+        stages: Their number. A layer outside the blocks gets its own stage only if stages outnumber blocks.
         even: Give each stage as many blocks, as Megatron does. The default gives the busiest stage the least work.
     """
     units = layers(graph)
@@ -191,7 +191,7 @@ def stage_of_layer(graph: Graph, stages: int, even: bool = False) -> np.ndarray:
 
 
 def _balanced(work: np.ndarray, stages: int) -> np.ndarray:
-    """Filled from the last stage, since the first keeps the most micro-batches and so should have the fewest blocks."""
+    """The last stage is filled first, since the first keeps the most micro-batches and should have the fewest blocks."""
     amounts = work[::-1].tolist()
 
     def fill(limit: float) -> list[int]:

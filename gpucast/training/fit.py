@@ -35,7 +35,7 @@ _INTERVAL_BALANCE = 0.0
 
 
 def fit_networks(corpus: Corpus, runs: dict[str, tuple[Run, Config]], folder: Path) -> dict[str, Predictor]:
-    """The one-device part of a predictor for each name. All their members share the workers."""
+    """Train the one-device part of a predictor for each name. All their members share the workers."""
     jobs, owners, trains, vocabularies = [], [], {}, {}
     for name, (run, config) in runs.items():
         train = trains[name] = corpus.take(run.train)

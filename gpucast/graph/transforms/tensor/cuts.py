@@ -32,7 +32,7 @@ class Cut(NamedTuple):
     head_width: int = 1
 
     def local(self, size: int, ranks: int) -> int:
-        """What the fullest rank has of a divided dimension. Each rank has at least one key-value head."""
+        """Return the fullest rank's share of a divided dimension. Each rank has at least one key-value head."""
         share = -(-size // ranks)
         if self.along == "vocabulary" and size % ranks:
             return min(-(-share // _VOCABULARY_MULTIPLE) * _VOCABULARY_MULTIPLE, size)
@@ -47,7 +47,7 @@ class Cut(NamedTuple):
         return size // self.heads * heads if size % self.heads == 0 else share
 
     def dim(self, x: Operand) -> int | None:
-        """The dimension of `x` that is divided, if its size gives it away."""
+        """Return the dimension of `x` that is divided, if its size tells which."""
         shape, last = x.shape, len(x.shape) - 1
         if self.along == "sequence":
             longest = max(range(last), key=lambda dim: shape[dim], default=None)
@@ -77,7 +77,7 @@ class Share(NamedTuple):
 
 
 def matrix_slots(kernel: Kernel) -> tuple[int, int]:
-    """Where a product's two factors are among its inputs, which may begin with a bias and end with offsets."""
+    """Return the slots of a product's two factors. Its inputs may begin with a bias and end with offsets."""
     first = int(kernel.kind == "matmul" and "add" in kernel.op)
     return first, first + 1
 
@@ -133,7 +133,7 @@ def _broadcast_dims(kernel: Kernel, cut: Cut) -> Dims:
 
 
 def rank_kernel(kernel: Kernel, share: Share, ranks: int) -> Kernel:
-    """What the fullest of `ranks` runs of a kernel."""
+    """Return the part of a kernel that the fullest of `ranks` runs."""
     dims, count = divided_dims(kernel, share), len(kernel.inputs)
     whole = (*kernel.inputs, *kernel.outputs)
     local = [_rank_operand(x, dim, share.cut, ranks) for x, dim in zip(whole, dims, strict=True)]
@@ -163,7 +163,7 @@ def rank_kernel(kernel: Kernel, share: Share, ranks: int) -> Kernel:
 
 
 def scaled(count: Affine, kept: int, of: int) -> Affine:
-    """`kept / of` of a count, rounded up."""
+    """Return `kept / of` of a count, rounded up."""
     return Affine(-(-count.fixed * kept // of), -(-count.per_sample * kept // of))
 
 

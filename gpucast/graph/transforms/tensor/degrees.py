@@ -14,7 +14,7 @@ _LEAST_SPLIT_SHARE = 0.5  # of the products' weights. Below it, a warning says t
 
 @per_graph
 def tensor_degrees(graph: Graph) -> tuple[int, ...]:
-    """Those that give each GPU the same heads and widths, from 1 upwards. A vocabulary is padded to suit any."""
+    """Return the degrees that give each GPU the same heads and widths. A vocabulary is padded to suit any."""
     cuts = _cuts(graph)
     common = math.gcd(*(size for cut in cuts for size in ([cut.heads] if cut.along == "heads" else cut.widths)))
     return tuple(
@@ -37,7 +37,7 @@ def check_tensor_degree(graph: Graph, workload: Workload) -> None:
 
 
 def tensor_warnings(graph: Graph, ranks: int) -> list[str]:
-    """What a user should know about a split that is not refused."""
+    """Return what a user should know about a split that is not refused."""
     if ranks == 1:
         return []
     warnings = []

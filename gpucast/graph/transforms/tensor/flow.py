@@ -36,7 +36,7 @@ class _Product(NamedTuple):
 
 @per_graph
 def find_flow(graph: Graph, sequence_parallel: bool) -> Flow:
-    """The same for any number of ranks."""
+    """Return how each node is divided, which is the same for any number of ranks."""
     flow = _Flow(graph)
     flow.divide_features()
     flow.reduce(sequence_parallel)
@@ -197,7 +197,7 @@ class _Flow:
                     self._gather(source, index, copies)
 
     def _has_all_tokens(self, index: int, copies: dict[tuple[int, int], int]) -> bool:
-        """As in the backward pass of a layer of experts, which weighs the partial results of every token."""
+        """The backward pass of a layer of experts needs this, since it weighs the partial results of every token."""
         module, own_pass = self.nodes[index].module, self.passes[index]
         return any(
             (each in self._summing and each not in self.scattered)
@@ -258,7 +258,7 @@ class _Flow:
 
 
 def _axes(kernel: Kernel, forward: Kernel, recomputed: bool) -> tuple[GemmAxis, GemmAxis, GemmAxis] | None:
-    """Where the tokens and the input and output features of `forward` are in `kernel`, if it comes from that."""
+    """Return where `kernel` has the tokens and the two widths of `forward`, if it derives from that product."""
     assert kernel.gemm and forward.gemm
     if recomputed:
         return ("m", "k", "n") if (kernel.op, kernel.gemm) == (forward.op, forward.gemm) else None

@@ -40,7 +40,7 @@ class _Region:
 
 
 def features(kernel: Kernel) -> tuple[int, int]:
-    """The input and output features of a forward product."""
+    """Return the input and output features of a forward product."""
     if kernel.conv:
         return kernel.conv.in_channels, kernel.conv.out_channels
     assert kernel.gemm
@@ -97,7 +97,7 @@ class _Search:
         return len(producers) - len(casts) <= 1 and (weight.layout == "broadcast" or bool(sizes & self.weight_sizes))
 
     def _follow(self, start: int) -> _Region | None:
-        """All that the result of a product reaches before the next products, or None if it cannot be divided."""
+        """Return the nodes that a product's result reaches before the next products, or None if they cannot divide."""
         region, opener = _Region({start}), self.kernels[start]
         tokens = _rows(opener)
         attends = mixes_columns = computes = False
@@ -154,7 +154,7 @@ class _Search:
         return Cut("heads", widths, heads, kv_heads, head_width) if heads > 1 else None
 
     def _split_vocabulary(self) -> Cut | None:
-        """The table that the model's head scores against, or else the largest."""
+        """Return the embedding table that the model's head scores against, or else the largest one."""
         tables = {self.kernels[i].inputs[0].shape[0] for i in self.forward if self.kernels[i].op == "aten.embedding"}
         heads = [
             index
@@ -170,7 +170,7 @@ class _Search:
         return cut
 
     def _is_last(self, start: int) -> bool:
-        """Whether no other product reads what comes of this one."""
+        """Return whether no later product depends on this one's result."""
         seen, waiting = set(), list(self.readers[start])
         while waiting:
             if (index := waiting.pop()) in self.products:
@@ -187,7 +187,7 @@ def _rows(product: Kernel) -> int:
 
 
 def _is_attention(kernel: Kernel) -> bool:
-    """A fused kernel, or one of the batched products of explicit attention."""
+    """Attention is a fused kernel, or one of the batched products of its explicit form."""
     if kernel.kind == "attention":
         return kernel.gemm is not None and len(kernel.inputs[0].shape) == 4
     return kernel.kind == "matmul" and kernel.gemm is not None and len(kernel.outputs[0].shape) == 3

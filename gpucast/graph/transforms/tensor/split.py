@@ -16,10 +16,10 @@ _TENSORS_PER_LAUNCH = 64  # of a multi-tensor kernel. A rank has as many tensors
 
 @per_graph
 def split_tensors(graph: Graph, ranks: int, sequence_parallel: bool = False) -> Graph:
-    """The graph of the fullest rank. It has the nodes of `graph`, under the same numbers.
+    """Return the graph of the fullest rank. It has the nodes of `graph`, under the same numbers.
 
     Args:
-        graph: Of the whole model, in training or in inference.
+        graph: The whole model's graph, in training or in inference.
         ranks: The GPUs that share each matmul. Heads and widths that they do not divide are rounded up.
         sequence_parallel: Whether they also divide the norms and residuals by position.
     """
@@ -72,7 +72,7 @@ def _update_kernel(kernel: Kernel, kept: int, of: int, tensors: int) -> Kernel:
 
 
 def _made_bytes(size_bytes: Affine, whole: Kernel, local: Kernel) -> Affine:
-    """What is left of a tensor that a kernel makes. It shrinks as the output of its size does, or else the first."""
+    """Return a rank's bytes of a kernel's result. It shrinks as the output of its size does, or else the first."""
     if whole is local or not whole.outputs:
         return size_bytes
     slot = next((slot for slot, x in enumerate(whole.outputs) if x.size_bytes == size_bytes), 0)
@@ -82,7 +82,7 @@ def _made_bytes(size_bytes: Affine, whole: Kernel, local: Kernel) -> Affine:
 def _storages(
     graph: Graph, flow: Flow, whole: list[Kernel], local: list[Kernel], trained: tuple[int, int], ranks: int
 ) -> tuple[list[Storage], int]:
-    """The rank's storages, and how many of the model's parameters it does not hold."""
+    """Return the rank's storages, and how many of the model's parameters it does not hold."""
     # A storage has no name, so a weight goes by its size: as many of a size shrink as there are operands that did.
     shrunk: dict[Affine, list[tuple[Affine, int]]] = defaultdict(list)
     for index, slot in _resident_operands(graph, flow, whole):
@@ -110,7 +110,7 @@ def _storages(
 
 
 def _resident_operands(graph: Graph, flow: Flow, kernels: list[Kernel]) -> Iterator[tuple[int, int]]:
-    """The node and slot of each operand that no node has made: the weights, and a key-value cache."""
+    """Yield the node and slot of each operand that no node has made: the weights, and a key-value cache."""
     products = find_pairs(graph).products
     for index in flow.shares:
         kernel, producers = kernels[index], graph.nodes[index].producers
