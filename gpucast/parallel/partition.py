@@ -191,7 +191,7 @@ def stage_of_layer(graph: Graph, stages: int, even: bool = False) -> np.ndarray:
 
 
 def _balanced(work: np.ndarray, stages: int) -> np.ndarray:
-    """The last stage is filled first, since the first keeps the most micro-batches and should have the fewest blocks."""
+    """The last stage is filled first, since the first keeps the most micro-batches and so needs the fewest blocks."""
     amounts = work[::-1].tolist()
 
     def fill(limit: float) -> list[int]:

@@ -160,7 +160,7 @@ def _rank_work(stage: Stage, times: _StageTimes) -> RankWork:
     graph, device, workload, time, timing, _ = stage.step
     count, shape, optimizer_share = workload.mesh.pipeline, outline(graph), held_share(workload, "optimizer")
     return RankWork(  # type: ignore[misc]
-        *times.pass_ms,
+        *times.pass_ms,  # type: ignore[arg-type]
         optimizer_ms=times.optimizer_ms * stage.weight_share * optimizer_share,
         optimizer_host_ms=times.optimizer_host_ms * stage.weight_share * optimizer_share,
         optimizer_share=optimizer_share,

@@ -110,7 +110,8 @@ def _with_divided_intervals(predictor: Predictor, cases: Sequence[Case]) -> Pred
     settings += [each._replace(source="", system="") for each in settings]
     steps = [case.step for case in sample] + [case.step._replace(origins=()) for case in sample]
     timed = list(map(partial(finished_step, predictor), settings, steps, predictor.schedule.time(steps)))
-    errors = np.log([each.whole.latency_ms for each in timed]) - np.log([case.row.latency_ms for case in sample] * 2)
+    measured_ms = np.array([case.row.latency_ms for case in sample] * 2, float)
+    errors = np.log([each.whole.latency_ms for each in timed] / measured_ms)
     uncertainties = [each.uncertainty for each in timed]
     intervals = fit_intervals(predictor.intervals, uncertainties, errors, np.tile(weights, 2), DIVIDED)
     return replace(predictor, intervals=intervals)

@@ -96,12 +96,13 @@ def fit_schedule(
     tables = [row for row in tables if row.is_typical]
     if not sample and not tables:
         return start
-    runs_loss, tables_loss = sample and _runs_loss(sample, row_weights, subsets), tables and _tables_loss(tables)
+    runs_loss = _runs_loss(sample, row_weights, subsets) if sample else lambda _: torch.zeros(())
+    tables_loss = _tables_loss(tables) if tables else lambda _: torch.zeros(())
 
     def loss(values: dict[str, Tensor]) -> Tensor:
         table = torch.stack([values[name] for name in FACTORS])
         of_runs, typical = (dict(zip(FACTORS, part, strict=True)) for part in (table[:, :-1], table[:, -1]))
-        return (runs_loss(values | of_runs) if runs_loss else 0) + (tables_loss(typical) if tables_loss else 0)
+        return runs_loss(values | of_runs) + tables_loss(typical)
 
     factors, weights = fit(
         _starting_factors(start.factors, sample),
@@ -173,8 +174,8 @@ def _runs_loss(cases: Sequence[Case], row_weights: np.ndarray, subsets: list[str
         bool(case.single_ms) and case.row.workload.accumulate == 1 < case.row.workload.gpus and not is_divided(case.row)
         for case in cases
     ]
-    table = [(case.row.latency_ms, case.single_ms or 1) for case in cases]
-    measured, single, paired, weights = to_tensors(np.column_stack([np.log(table), is_paired, row_weights])).T
+    table = np.array([(case.row.latency_ms, case.single_ms or 1) for case in cases], float)
+    measured, single, paired, weights = to_tensors(np.column_stack([np.log(table), np.array(is_paired), row_weights])).T
     subset = torch.tensor([subsets.index(subset_of(case.row)) for case in cases])
 
     def loss(c: dict[str, Tensor]) -> Tensor:
