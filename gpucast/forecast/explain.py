@@ -1,13 +1,17 @@
-"""`gpucast.explain`: a predicted step as a tree, from its passes through its modules down to their operators."""
+"""`gpucast.explain`: where a step's time goes, and how it would change with the batch and the GPUs."""
 
 import inspect
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gpucast.errors import check_count
+from gpucast.errors import GpucastError, check_count
 from gpucast.forecast.predict import predict
+from gpucast.forecast.prediction import Prediction
 from gpucast.forecast.remedy import remedied_forecast
-from gpucast.forecast.session import open_session
+from gpucast.forecast.request import Request
+from gpucast.forecast.session import StepForecaster, open_session
 from gpucast.forecast.subject import Model
 from gpucast.forecast.time_tree import step_tree, tree_rows
 from gpucast.io.settings import check_keys
@@ -16,6 +20,9 @@ from gpucast.schema import plain
 
 if TYPE_CHECKING:
     import pandas as pd
+
+_MOST_BATCHES = 11
+_MOST_GPUS = 64
 
 
 def explain(model: Model, *, gpu: str | Path, depth: int | None = 3, **options: Any) -> "pd.DataFrame":
@@ -38,3 +45,28 @@ def explain(model: Model, *, gpu: str | Path, depth: int | None = 3, **options: 
     table.attrs["warnings"] = forecast.prediction.warnings
     table.attrs["prediction"] = forecast.prediction.to_dict()
     return table
+
+
+def over_batches(forecaster: StepForecaster, request: Request) -> list[Prediction]:
+    """Powers of two as far as they fit, and the batch that was asked for."""
+    batch, most = request.workload.batch, forecaster.max_batch(request)
+    if most is None:  # each batch then takes a capture of its own
+        batches = [max(batch // 2, 1), batch * 2]
+    else:
+        batches = [2**power for power in range(min(most, max(64 * batch, 512)).bit_length())][-_MOST_BATCHES:]
+    return _varied(forecaster, request, "batch", {*batches, batch})
+
+
+def over_gpus(forecaster: StepForecaster, request: Request) -> list[Prediction]:
+    workload = request.workload
+    most = request.node.linked_gpus if workload.division.axis in ("threads", "tensor") else _MOST_GPUS
+    counts = {2**power for power in range(max(most, workload.gpus).bit_length())}
+    return _varied(forecaster, request, "gpus", {*counts, workload.gpus})
+
+
+def _varied(forecaster: StepForecaster, request: Request, name: str, values: Iterable[int]) -> list[Prediction]:
+    predictions = []
+    for value in sorted(values):
+        with suppress(GpucastError):  # such as more stages than the model has layers
+            predictions.append(*forecaster.predict([request.varied(**{name: value})]))
+    return predictions

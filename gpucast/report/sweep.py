@@ -1,4 +1,4 @@
-"""A sweep's rows as a table for people, and as CSV."""
+"""The rows of a sweep or of generation as a table for people, and as CSV."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -32,6 +32,10 @@ NUMBERS: dict[str, Callable[[Any], str]] = {
     "cost_per_million_samples": figure_text,
     "cost_per_epoch": figure_text,
 }
+_GENERATION_NUMBERS = (
+    *("first_token_ms", "token_ms", "token_range_ms", "tokens_per_s", "tokens_per_s_per_gpu"),
+    *("cost_per_million_tokens", "max_batch"),
+)
 _FORMATS = NUMBERS | {"token_range_ms": NUMBERS["latency_range_ms"], "max_batch": "{:,}".format}
 _VERDICTS: dict[str, Callable[[Any], str]] = {
     "fits": lambda fits: "yes" if fits else "NO",
@@ -132,3 +136,8 @@ def shared_and_varied(rows: Sequence[Row], settings: list[str]) -> tuple[str, li
 
 def _asked(row: Row, name: str) -> Any:
     return row[name] if name in row else row["settings"].get(name)
+
+
+def generation_table(table: Table) -> str:
+    has_several = any(row["gpus"] != 1 for row in table.rows)
+    return sweep_table(table, [name for name in _GENERATION_NUMBERS if has_several or name != "tokens_per_s_per_gpu"])

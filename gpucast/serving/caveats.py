@@ -78,6 +78,11 @@ def _about_model(rank: Rank, generation: Generation) -> list[str]:
         )
     if facts.experts_per_token or step.has_experts:
         warnings.append("Tokens are assumed to be routed at random. A router that favours some experts reads fewer.")
+    if step.recurrent or facts.selected_tokens:
+        kind = "recurrent layers" if step.recurrent else "an indexer"
+        warnings.append(
+            f"No generation was measured with {kind}, whose time is derived from the bytes and FLOPs alone."
+        )
     if isinstance(rank, ServedRank) and facts.prompt != "decoder":
         warnings.append("No encoder-decoder was measured under a serving engine, and not every engine runs one.")
     return warnings

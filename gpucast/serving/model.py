@@ -69,6 +69,11 @@ class GenerativeModel:
                 f"A serving engine caches the latent vectors of {self.name}, but the installed transformers expands "
                 "them first, so its trace does not show that cache. Upgrade transformers."
             )
+        if step.recurrent and not generation.serves:
+            raise GpucastError(
+                f"How transformers runs the recurrent layers of {self.name} depends on the libraries beside it, "
+                "so gpucast prices them only under a serving engine."
+            )
         setup = Setup(
             tensor=1 if generation.layers_spread else workload.gpus,
             quantisation=quantisation,

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from gpucast.generation import Generation
+from gpucast.graph.generation.attention import AttentionLayer
 from gpucast.hardware.device import Device
 from gpucast.serving.engines import (
     PREFILL_CHUNK_TOKENS,
@@ -16,7 +17,6 @@ from gpucast.serving.engines import (
 from gpucast.serving.memory import GenerationMemory
 from gpucast.serving.parts import Call
 from gpucast.serving.rank import EagerRank, Rank, ServedRank
-from gpucast.serving.waves import Waves, in_turns, with_evictions
 
 # Before these releases, transformers looped over the experts in Python, and copied the cache for each query head.
 _GROUPED_EXPERTS = (5, 0)
@@ -90,7 +90,7 @@ def _eager_plan(rank: EagerRank, generation: Generation, batch: int, context: fl
 
 def _most_grouped(rank: Rank) -> float:
     """The query heads that share a key-value head."""
-    return max((layer.heads / layer.kv_heads for layer in rank.kinds), default=1)
+    return max((layer.heads / layer.kv_heads for layer in rank.kinds if isinstance(layer, AttentionLayer)), default=1)
 
 
 class _ServedSteps:
@@ -140,3 +140,34 @@ class _ServedSteps:
 
     def _head(self, requests: float) -> list[Call]:
         return [Call(self._rank.head, requests), Call(self._rank.sampling(self._generation.greedy), requests)]
+
+
+class Waves(NamedTuple):
+    """A static batch whose caches do not all fit at once."""
+
+    rounds: float  # the decode steps of the whole batch, over those of one request
+    prefills: float  # the tokens that are prefilled, over those of one prompt
+
+
+def in_turns(batch: int, at_once: int) -> Waves:
+    """Where a request is admitted only if there is room for its whole answer."""
+    return Waves(math.ceil(batch / at_once), batch)
+
+
+def with_evictions(batch: int, pool_bytes: float, first_bytes: float, last_bytes: float) -> Waves:
+    """Where requests are admitted by their prompts, and the latest is evicted whenever the pool is full.
+
+    A request's cache grows from `first_bytes` to `last_bytes`, so the i-th is evicted at pool / i. It is prefilled
+    again later, with the tokens that it had generated. The first round finishes those that fit throughout. The rest
+    take as long as the longest of them has left, or as the pool needs to hold all their remaining steps.
+    """
+    kept, growth = pool_bytes / last_bytes, last_bytes - first_bytes
+    if batch <= kept or growth <= 0:
+        return in_turns(batch, max(int(kept), 1))
+    admitted = min(batch, pool_bytes / first_bytes)
+    # The sum, over the requests that are left, of the squares of their sizes.
+    squares = pool_bytes**2 * (1 / kept - 1 / admitted) + (batch - admitted) * first_bytes**2
+    full_rounds = ((batch - kept) * last_bytes**2 - squares) / (2 * growth * pool_bytes)
+    longest = (last_bytes - max(pool_bytes / batch, first_bytes)) / growth
+    evicted = pool_bytes * math.log(admitted / kept) / first_bytes
+    return Waves(1 + max(longest, full_rounds + longest / 2), batch + evicted * (1 + full_rounds / 2))

@@ -11,8 +11,9 @@ from gpucast.graph.generation.attention import AttentionLayer, Formats, attentio
 from gpucast.graph.generation.engine import as_served, chain, only, sampling
 from gpucast.graph.generation.experts import with_routed_rows
 from gpucast.graph.generation.lengths import Growing
+from gpucast.graph.generation.recurrent import RecurrentLayer, recurrent_layers, without_states
 from gpucast.graph.generation.traces import DECODER_START_TOKENS, Traces
-from gpucast.graph.ir import Graph, Kernel, element_bytes
+from gpucast.graph.ir import Graph, Kernel
 from gpucast.graph.memory import Lifetimes
 from gpucast.graph.quantisation import Method, Quantisation, Runtime
 from gpucast.graph.transforms.quantise import quantise_weights, schemes_in
@@ -20,6 +21,8 @@ from gpucast.graph.transforms.tensor import check_tensor_degree, tensor_warnings
 from gpucast.parallel.axes import rank_graph
 from gpucast.serving.parts import Part
 from gpucast.workload import Workload
+
+Mixer = AttentionLayer | RecurrentLayer  # a layer that mixes a request's tokens
 
 
 class Setup(NamedTuple):
@@ -37,7 +40,8 @@ class TokenStep:
     def __init__(self, traces: Traces, source_tokens: int) -> None:
         self.traces, self.facts = traces, traces.facts
         self.decode = traces.decode(source_tokens)
-        self.layers = attention_layers(self.decode)
+        self.layers = attention_layers(self.decode, self.facts.selected_tokens)
+        self.recurrent = recurrent_layers(self.decode.structure, self.facts.recurrent_modules)
         self.cross_cache_bytes = cross_cache_bytes(self.decode) if self.facts.prompt != "decoder" else 0
         graph = self.decode.structure
         logits = graph.kernels[graph.nodes[_head_start(graph)].kernel].outputs[0]
@@ -46,7 +50,9 @@ class TokenStep:
 
     @cached_property
     def paged(self) -> Graph:
-        return with_routed_rows(paged(self.decode, self.layers), self.facts.experts_per_token)
+        return with_routed_rows(
+            without_states(paged(self.decode, self.layers), self.facts.recurrent_modules), self.facts.experts_per_token
+        )
 
     def prompt_tokens(self, generation: Generation) -> int:
         return 0 if self.facts.prompt == "nobody" else generation.prompt_tokens
@@ -64,7 +70,8 @@ class Rank(ABC):
         if setup.tensor > 1:
             check_tensor_degree(step.paged, self._workload)
             self.warnings = tensor_warnings(step.paged, setup.tensor)
-        self.layers = tuple((module, layer.shared_among(setup.tensor)) for module, layer in step.layers.items())
+        mixers: dict[str, Mixer] = {**step.layers, **step.recurrent}
+        self.layers = tuple((module, layer.shared_among(setup.tensor)) for module, layer in mixers.items())
         self.kinds = Counter(layer for _, layer in self.layers)
         self.schemes = schemes_in(step.paged, setup.quantisation, setup.runtime)
         self._prefill_lifetimes: dict[int, Lifetimes] = {}
@@ -93,8 +100,9 @@ class Rank(ABC):
 
     def cache_bytes(self, context: float) -> float:
         """Of one request that has this many tokens in its cache."""
-        values = sum(layer.cached_values(context) * count for layer, count in self.kinds.items())
-        return values * element_bytes(self.setup.cache_dtype) + self.step.cross_cache_bytes / self.setup.tensor
+        dtype, serves = self.setup.cache_dtype, self.setup.runtime.serves
+        own_bytes = sum(layer.cached_bytes(context, dtype, serves) * count for layer, count in self.kinds.items())
+        return own_bytes + self.step.cross_cache_bytes / self.setup.tensor
 
     @cached_property
     def prefill(self) -> Part:
@@ -239,13 +247,15 @@ def _beyond_weights(graph: Graph) -> Lifetimes:
 
 
 @lru_cache(maxsize=256)  # ranks that differ in their weights share it, and so its times
-def _attention(layers: tuple[tuple[str, AttentionLayer], ...], formats: Formats, is_prefill: bool) -> Part:
+def _attention(layers: tuple[tuple[str, Mixer], ...], formats: Formats, is_prefill: bool) -> Part:
     kinds = list(dict.fromkeys(layer for _, layer in layers))
 
     def kernels(length: int) -> tuple[Kernel, ...]:
-        attend = AttentionLayer.prefill_kernel if is_prefill else AttentionLayer.decode_kernel
         pairs = (
-            (kind.write_kernel(length if is_prefill else 1, formats), attend(kind, length, formats)) for kind in kinds
+            (kind.write_kernel(length, formats), kind.prefill_kernel(length, formats))
+            if is_prefill
+            else (kind.write_kernel(1, formats), kind.decode_kernel(length, formats))
+            for kind in kinds
         )
         return tuple(kernel for pair in pairs for kernel in pair)
 

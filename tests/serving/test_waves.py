@@ -1,6 +1,6 @@
 import pytest
 
-from gpucast.serving.waves import in_turns, with_evictions
+from gpucast.serving.plan import in_turns, with_evictions
 
 
 def scheduled_steps(batch, pool_tokens, prompt_tokens, output_tokens):

@@ -53,7 +53,7 @@ def command(
     root = step_tree(forecast, request.workload)
     job = forecast_job(steps, forecast.prediction, recorded_batch) if steps else None
     if html:
-        from gpucast.forecast.curves import over_batches, over_gpus
+        from gpucast.forecast.explain import over_batches, over_gpus
         from gpucast.report.explanation_page import explanation_page
 
         curves = over_batches(forecaster, request), over_gpus(forecaster, request)

@@ -51,7 +51,7 @@ def command(
         raise GpucastError(ONE_TO_EXPLAIN)
 
     from gpucast.cli.progress import progress_bars
-    from gpucast.report.generation import generation_table
+    from gpucast.report.sweep import generation_table
 
     with progress_bars() as show:
         found = grid.answer_all(show)

@@ -11,6 +11,7 @@ from gpucast.graph.transforms.spelling import library_kernel
 
 PAGED_ATTENTION = "aten._scaled_dot_product_flash_attention"  # the network has learnt all engines' under this name
 FP8 = "float8_e4m3fn"
+_INDEX_SCALE_BYTES = 4  # an engine keeps an indexer's key in fp8, with a scale
 
 
 class Formats(NamedTuple):
@@ -29,31 +30,36 @@ class AttentionLayer(NamedTuple):
     window: int | None  # the most keys that a query sees
     cached_widths: tuple[int, ...]  # of what each key-value head keeps of a token; none if it reads another's cache
     is_latent: bool  # all heads share one compressed vector, from which a layer with weights makes keys and values
+    selected: int | None = None  # the most keys that an indexer chooses for a query, from a cache that stays whole
+    is_indexer: bool = False  # it only scores the keys, for another layer
 
     def shared_among(self, gpus: int) -> "AttentionLayer":
-        """One GPU's heads. A key-value head, and so a latent vector, is never divided."""
+        """One GPU's heads. A key-value head, and so a latent vector, is never divided. Nor is an indexer."""
+        if self.is_indexer:
+            return self
         return self._replace(heads=-(-self.heads // gpus), kv_heads=-(-self.kv_heads // gpus))
 
-    def cached_values(self, context: float) -> float:
-        heads = 1 if self.is_latent else self.kv_heads
-        return heads * sum(self.cached_widths) * min(context, self.window or context)
+    def cached_bytes(self, context: float, dtype: str, serves: bool) -> float:
+        """Of one request, in a cache of `dtype`."""
+        values = (1 if self.is_latent else self.kv_heads) * sum(self.cached_widths)
+        token_bytes = values + _INDEX_SCALE_BYTES if self.is_indexer and serves else values * element_bytes(dtype)
+        return token_bytes * min(context, self.window or context)
 
     def decode_kernel(self, context: int, formats: Formats) -> Kernel:
         """Over a latent cache, the weights are absorbed into the queries, and all heads are rows of one product."""
-        keys = min(context, self.window or context)
-        if not self.is_latent:
+        keys = min(context, self.window or self.selected or context)
+        if not (self.is_latent or self.is_indexer):
             return _attention(self, 1, keys, keys, formats)
-        latent = self._replace(
-            heads=1, kv_heads=1, key_width=sum(self.cached_widths), value_width=max(self.cached_widths)
-        )
-        kernel = _attention(latent, self.heads, keys, self.heads * keys, formats)
+        kernel = _attention(self._absorbed()._replace(heads=1), self.heads, keys, self.heads * keys, self._own(formats))
         return kernel._replace(read_bytes=total(each.size_bytes for each in kernel.inputs[:2]))  # values are keys too
 
     def prefill_kernel(self, tokens: int, formats: Formats) -> Kernel:
-        span = min(self.window or tokens, tokens)
+        span = min(self.window or self.selected or tokens, tokens)
         if span == tokens:
-            return _attention(self, tokens, tokens, tokens**2, formats)._replace(causal=True)
-        return _attention(self, tokens, tokens, span * (span + 1) // 2 + (tokens - span) * span, formats)
+            return _attention(self, tokens, tokens, tokens**2, self._own(formats))._replace(causal=True)
+        # Each query has a selection of its own, so the keys cannot be expanded once for all.
+        layer = self._absorbed() if self.selected and self.is_latent else self
+        return _attention(layer, tokens, tokens, span * (span + 1) // 2 + (tokens - span) * span, formats)
 
     def write_kernel(self, tokens: int, formats: Formats) -> Kernel:
         """Puts new keys and values into their pages."""
@@ -62,6 +68,13 @@ class AttentionLayer(NamedTuple):
         return library_kernel(
             "fused.write_cache", "index", "forward", new, [x._replace(dtype=formats.cache) for x in new]
         )
+
+    def _absorbed(self) -> "AttentionLayer":
+        value_width = self.value_width if self.is_indexer else max(self.cached_widths)
+        return self._replace(kv_heads=1, key_width=sum(self.cached_widths), value_width=value_width)
+
+    def _own(self, formats: Formats) -> Formats:
+        return formats._replace(cache=FP8) if self.is_indexer else formats
 
 
 def _attention(layer: AttentionLayer, queries: int, keys: int, pairs: int, formats: Formats) -> Kernel:
@@ -94,30 +107,37 @@ def _attention(layer: AttentionLayer, queries: int, keys: int, pairs: int, forma
     )
 
 
-def attention_layers(decode: Growing) -> dict[str, AttentionLayer]:
-    """By module, in their order. They are found by what grows with the context, whatever the model calls them."""
+def attention_layers(decode: Growing, selected: int | None = None) -> dict[str, AttentionLayer]:
+    """By module, in their order. They are found by what grows with the context, whatever the model calls them.
+
+    In a model with indexers, the other layers attend only to the `selected` tokens that those score highest.
+    """
     graph, layers = decode.structure, {}
     for module, members in _growing_nodes(decode).items():
         kernels = [graph.kernels[graph.nodes[index].kernel] for index in members]
         first, *_, last = [kernel for kernel in kernels if _mixes_tokens(kernel)] * 2
         assert first.gemm
+        heads, key_width = first.gemm.groups.at(1) * first.gemm.m.at(1), first.gemm.k.at(1)
+        if any(kernel.op == "aten.topk" for kernel in kernels):
+            layers[module] = AttentionLayer(heads, 1, key_width, 1, None, (key_width,), False, is_indexer=True)
+            continue
         # The cache is what is joined to the new token before anything else has grown.
         cached = [
             kernel.outputs[0].shape
             for index, kernel in zip(members, kernels, strict=True)
             if kernel.kind == "concat" and not any(decode.grows[each] for each in graph.nodes[index].producers)
         ]
-        heads = first.gemm.groups.at(1) * first.gemm.m.at(1)
         is_latent = any(map(_expands_cache, kernels))
         kv_heads = math.prod((cached[0] if cached else first.inputs[1].shape)[:-2])
         layers[module] = AttentionLayer(
             heads=heads,
             kv_heads=heads if is_latent else kv_heads,
-            key_width=first.gemm.k.at(1),
+            key_width=key_width,
             value_width=last.outputs[0].shape[-1],
             window=decode.window_of(module),
             cached_widths=tuple(shape[-1] for shape in cached),
             is_latent=is_latent,
+            selected=selected,
         )
     return layers
 
@@ -147,6 +167,13 @@ def paged(decode: Growing, layers: dict[str, AttentionLayer]) -> Graph:
         dtype = edit.kernel(members[-1]).outputs[0].dtype
         edit.merge(merged, _attention(layers[module], 1, 1, 1, Formats(dtype, dtype, dtype)), members[-1])
         gone -= {*expansions, *merged}
+    # The GPUs that share a layer each run its indexer whole, so the split must not follow that result into the layer.
+    scores = {
+        index for module, members in _growing_nodes(decode).items() if layers[module].is_indexer for index in members
+    }
+    for index, node in enumerate(edit.nodes if scores else ()):
+        if index not in scores and not scores.isdisjoint(node.producers):
+            edit.replace(index, edit.kernel(index), set(node.producers) - scores)
     for index in gone:
         edit.remove(index)
     edit.storages = [storage for storage in edit.storages if storage.role == "weight" or not decode.grows[storage.born]]

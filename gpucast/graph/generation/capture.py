@@ -22,7 +22,9 @@ from gpucast.graph.trace.undisturbed import undisturbed
 from gpucast.workload import Workload
 
 _PREFILLS = 3
-_KNOWN_CACHES = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")
+_STATE_CACHES = ("LinearAttentionLayer", "LinearAttentionAndFullAttentionLayer")
+_KNOWN_CACHES = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer", *_STATE_CACHES)
+_INDEXED_CACHE = "DynamicCompressedLayer"
 
 
 class _Choice(nn.Module):
@@ -101,8 +103,11 @@ def _facts(model: Any, name: str) -> Facts:
     config, text = model.config, model.config.get_text_config(decoder=True)
     accepted = inspect.signature(model.forward).parameters
     kinds = {type(layer).__name__ for layer in _own_cache(model).layers}
-    if not kinds <= set(_KNOWN_CACHES) or not {"cache", "past_key_values"} & set(accepted):
-        raise _refusal(model, name, "its cache holds recurrent or compressed states, and not only keys and values")
+    selected = getattr(text, "index_topk", None) if _INDEXED_CACHE in kinds else None
+    if kinds <= {_STATE_CACHES[0], "DummyLayer"} or not {"cache", "past_key_values"} & set(accepted):
+        raise _refusal(model, name, "it has only recurrent states, and no layer that caches keys and values")
+    if not kinds <= {*_KNOWN_CACHES, selected and _INDEXED_CACHE}:
+        raise _refusal(model, name, "its cache holds compressed states, which gpucast cannot follow")
     is_sound = model.main_input_name == "input_features" and hasattr(config, "max_source_positions")
     if model.main_input_name != "input_ids" and not (is_sound and config.is_encoder_decoder):
         raise _refusal(model, name, f"its prompt is {model.main_input_name}, which gpucast cannot make up")
@@ -123,6 +128,8 @@ def _facts(model: Any, name: str) -> Facts:
         ),
         experts_per_token=getattr(text, "num_experts_per_tok", None) or 0,
         has_latent_attention=bool(getattr(text, "kv_lora_rank", None)),
+        selected_tokens=selected,
+        recurrent_modules=_recurrent_modules(model),
     )
 
 
@@ -139,6 +146,17 @@ def _cache_without_windows(model: Any) -> Any:
     cache = _own_cache(model)
     cache.layers = [DynamicLayer() if getattr(layer, "is_sliding", False) else layer for layer in cache.layers]
     return cache
+
+
+def _recurrent_modules(model: Any) -> list[str]:
+    """Each begins with a short convolution, which tells it from the attention that some blocks have beside it."""
+    stateful = {index for index, layer in enumerate(_own_cache(model).layers) if type(layer).__name__ in _STATE_CACHES}
+    return [
+        path
+        for path, module in model.named_modules()
+        if getattr(module, "layer_idx", None) in stateful
+        and any(isinstance(each, nn.Conv1d) for each in module.children())
+    ]
 
 
 def _windows(model: Any) -> dict[str, int]:

@@ -32,6 +32,8 @@ class Facts:
     has_position_table: bool = False  # so that it cannot go beyond them
     experts_per_token: int = 0
     has_latent_attention: bool = False
+    selected_tokens: int | None = None  # that an indexer chooses for each query
+    recurrent_modules: list[str] = field(default_factory=list)  # which keep a state of fixed size
 
 
 @dataclass(frozen=True, eq=False)
