@@ -42,19 +42,15 @@ class RecurrentLayer(NamedTuple):
 
 
 def recurrent_layers(decode: Graph, modules: Sequence[str]) -> dict[str, RecurrentLayer]:
-    """By module. A layer's state is what a decode step overwrites, and has not itself made."""
+    """By module. A layer's state is what a decode step overwrites, where that is larger than a token's result."""
     layers = {}
     for module, members in _members(decode, modules).items():
-        kernels = {index: decode.kernels[decode.nodes[index].kernel] for index in members}
-        states = {
-            kernel.outputs[0]._replace(layout="contiguous")
-            for index, kernel in kernels.items()
-            if kernel.op == "aten.copy_" and len(decode.nodes[index].producers) <= 1
-        }
+        kernels = [decode.kernels[decode.nodes[index].kernel] for index in members]
+        width = list(filter(_is_projection, kernels))[-1].inputs[-2].values.per_sample
+        written = {kernel.outputs[0]._replace(layout="contiguous") for kernel in kernels if kernel.op == "aten.copy_"}
+        states = [each for each in written if each.values.per_sample > width]
         layers[module] = RecurrentLayer(
-            width=[kernel for kernel in kernels.values() if _is_projection(kernel)][-1].inputs[-2].values.per_sample,
-            state_values=sum(each.values.per_sample for each in states),
-            state_bytes=sum(each.size_bytes.per_sample for each in states),
+            width, sum(each.values.per_sample for each in states), sum(each.size_bytes.per_sample for each in states)
         )
     return layers
 
