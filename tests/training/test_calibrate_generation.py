@@ -126,6 +126,12 @@ def test_an_old_release_is_calibrated_on_a_gpu_that_the_newest_has_dropped(cli, 
     assert {row.workload.precision for row in calibration_rows(tmp_path / "mine")} == {"fp16"}
     asked = {"gpu": "V100", "prompt_tokens": 128, "output_tokens": 50, "concurrency": 2}
     assert gpucast.predict_generation(model, checkpoint=tmp_path / "mine", **asked).token_ms == pytest.approx(4, 0.2)
+    table = gpucast.predict_generation(
+        model, gpu=["V100", "L4"], engine=["vllm", "sglang"], checkpoint=tmp_path / "mine"
+    )
+    assert list(table["calibrated"]) == [True, False, False, False]
+    assert list(table["error"].notna()) == [False, True, False, False]
+    assert "calibrated" in cli("generation", model, "--gpu", "V100,L4", "--checkpoint", tmp_path / "mine")[1]
 
 
 def test_another_engine_keeps_its_warnings_and_its_intervals(cli, tmp_path, model):
