@@ -22,7 +22,7 @@ from gpucast.dataset.measurement import Measurement
 from gpucast.dataset.rows import from_row, to_row
 from gpucast.dataset.source import Holds, LeftOut, Source
 from gpucast.errors import GpucastError
-from gpucast.io.digest import code_digest, digest, imported_files
+from gpucast.io.digest import IMPORT_CODE, code_digest, digest
 from gpucast.io.files import cache_dir, write_atomically
 
 
@@ -93,9 +93,8 @@ def _run_importer(source: Source) -> Imported:
 
 
 def _cache_key(source: Source) -> str:
-    """Changes with the source's files, the code that it runs, the catalogue, and the libraries that name its models."""
-    places = imported_files(source.read.__module__, __name__)
-    code = code_digest(*places, "hardware/devices.csv", libraries=("timm", "torchvision"))
+    """Return a key that changes with the source's files, the importers' code and the libraries that name models."""
+    code = code_digest(*IMPORT_CODE, libraries=("timm", "torchvision"))
     return digest(code, [(file.address, file.sha256) for file in pinned_files(source.repositories)])
 
 

@@ -15,7 +15,7 @@ from gpucast.graph.models.quantisation import quantisation_of
 from gpucast.graph.names import split_name
 from gpucast.graph.ops import registry
 from gpucast.graph.recipe import Recipe
-from gpucast.io.digest import code_digest, digest
+from gpucast.io.digest import GRAPH_CODE, code_digest, digest
 from gpucast.schema import cache_key
 from gpucast.workload import Workload
 
@@ -117,6 +117,4 @@ def _disk_key(recipe: Recipe, workload: Workload) -> str:
 @functools.cache
 def environment_key() -> str:
     """Changes with any library that shapes a graph, and with the code of this package."""
-    return code_digest(
-        "graph", "workload.py", libraries=("torch", "timm", "torchvision", "transformers", "peft", "diffusers")
-    )
+    return code_digest(*GRAPH_CODE, libraries=("torch", "timm", "torchvision", "transformers", "peft", "diffusers"))

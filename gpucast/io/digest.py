@@ -3,7 +3,6 @@
 import ast
 import hashlib
 import os
-import re
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
@@ -12,9 +11,16 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1]
 
+# The code behind each kind of entry, as whole folders. The last two say what has no effect, so that new code counts.
+GRAPH_CODE = ("graph", "schema.py", "workload.py")
+ENCODING_CODE = ("gnn",)
+IMPORT_CODE = (*GRAPH_CODE, "dataset", "hardware", "io", "generation.py")
+NO_EFFECT_ON_ANSWERS = ("cli", "report", "recorder", "profiling")
+NO_EFFECT_ON_NETWORKS = (*NO_EFFECT_ON_ANSWERS, "leaderboard", "forecast", "serving", "parallel")
+
 
 def digest(*parts: object) -> str:
-    """A hash of bytes, arrays, and anything else whose `repr` tells its value."""
+    """Return a hash of bytes, arrays, and anything else whose `repr` tells its value."""
     contents = (part.tobytes() if hasattr(part, "tobytes") else repr(part).encode() for part in parts)
     return hashlib.sha256(b"".join(hashlib.sha256(content).digest() for content in contents)).hexdigest()[:32]
 
@@ -22,16 +28,16 @@ def digest(*parts: object) -> str:
 def code_digest(
     *places: str, without: Iterable[str] = (), libraries: Iterable[str] = (), ignore_comments: bool = False
 ) -> str:
-    """A hash of part of gpucast's code.
+    """Return a hash of part of gpucast's code.
 
     Args:
-        places: Files and folders, relative to the package. A folder stands for all the code below it.
-        without: Files to leave out.
+        places: Files and folders, relative to the package. A folder stands for all below it, and "." for the package.
+        without: Those to leave out.
         libraries: Distributions whose installed versions count too.
         ignore_comments: Hash what the code does, and not its comments, docstrings or layout. This parses every file,
             so it suits entries that take minutes to remake.
     """
-    paths = sorted({path for place in places for path in _files(place)} - {PACKAGE / name for name in without})
+    paths = sorted(_files(places) - _files(without), key=str)
     contents = (
         _meaning(path.read_text("utf-8")) if ignore_comments and path.suffix == ".py" else path.read_bytes()
         for path in paths
@@ -39,23 +45,12 @@ def code_digest(
     return digest(*contents, _installed(libraries))
 
 
-def imported_files(*modules: str) -> list[str]:
-    """The files of these modules of gpucast and of all that they import from it, as places for `code_digest`."""
-    found: set[str] = set()
-    waiting = list(modules)
-    while waiting:
-        place = waiting.pop().removeprefix("gpucast.").replace(".", "/") + ".py"
-        if place not in found and (PACKAGE / place).is_file():
-            found.add(place)
-            for module, names in re.findall(r"from (gpucast\S*) import (.*)", (PACKAGE / place).read_text("utf-8")):
-                waiting += [module, *(f"{module}.{name}" for name in re.findall(r"\w+", names))]
-    return sorted(found)
-
-
-def _files(place: str) -> list[Path]:
-    """List the code at a place. One that has moved is still listed, so that reading it fails and the move is seen."""
-    path = PACKAGE / place
-    return list(path.rglob("*.py")) if path.is_dir() else [path]
+def _files(places: Iterable[str]) -> set[Path]:
+    """List the code and tables at these places. One that has moved is still listed, so that reading it fails."""
+    found = set()
+    for path in (PACKAGE / place for place in places):
+        found |= {each for each in path.rglob("*") if each.suffix in (".py", ".csv")} if path.is_dir() else {path}
+    return found
 
 
 def _installed(libraries: Iterable[str]) -> list[str]:
@@ -74,7 +69,7 @@ def _installed(libraries: Iterable[str]) -> list[str]:
 
 @cache
 def _meaning(source: str) -> list[str]:
-    """The syntax tree without docstrings and annotations, and the imports in a fixed order."""
+    """Return the syntax tree without docstrings and annotations, and the imports in a fixed order."""
     tree, imports = ast.parse(source), []
     for node in ast.walk(tree):
         if isinstance(node, ast.Import | ast.ImportFrom):

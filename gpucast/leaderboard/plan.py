@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from functools import cache, cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from gpucast.dataset.load import load_collectives
 from gpucast.dataset.splits import GENERATION_SPLITS, Run
 from gpucast.errors import GpucastError
 from gpucast.gnn.config import Config
-from gpucast.io.digest import code_digest, digest
+from gpucast.io.digest import NO_EFFECT_ON_ANSWERS, NO_EFFECT_ON_NETWORKS, code_digest, digest
 from gpucast.leaderboard.features import feature_table
 from gpucast.leaderboard.language import LanguageRows, run_head_tasks
 from gpucast.leaderboard.methods import Method
@@ -27,57 +27,23 @@ from gpucast.leaderboard.tasks import (
 )
 from gpucast.training.corpus import Corpus
 
-_NETWORK_CODE = (
-    "gnn",
-    "training",
-    "arrays.py",
-    "weights.py",
-    "hardware/designs.py",
-    "hardware/device.py",
-    "workload.py",
-)
-# Only the splits of language models run these.
-_LANGUAGE_FITS = (
-    *("gnn/generation.py", "gnn/overhead.py"),
-    *("training/generation.py", "training/overhead.py"),
-)
-# These cannot change the other splits' answers, or their effect is hashed as data and settings.
-_NO_EFFECT = (
-    *("gnn/checkpoint.py", "gnn/checkpoint_v1.py", "gnn/checkpoint_v2.py", "gnn/config.py", "gnn/encode.py"),
-    *("gnn/network_v1.py", "training/calibrate.py", "training/device_terms.py", "training/suggest.py"),
-    *("training/corpus.py", "training/pool.py", "training/runs.py", "training/state.py", "training/tracking.py"),
-    *_LANGUAGE_FITS,
-)
-_AFTER_TRAINING = (
-    *("gnn/intervals.py", "gnn/part_times.py", "gnn/predictor.py", "gnn/steps.py"),
-    *("training/schedule.py", "training/scoring.py"),
-    *("training/factors.py", "training/intervals.py"),
-)
-_HEAD_CODE = (
-    "factors.py",
-    "parallel",
-    "graph/transforms",
-    "hardware/links.py",
-    "dataset/pairing.py",
-)
-_LANGUAGE_CODE = (
-    *("graph", "serving", "generation.py", "forecast/footprint.py", "leaderboard/language.py"),
-    *("dataset/language_splits.py", *_LANGUAGE_FITS),
-)
-_TABLE_LIBRARIES = {"trees": ("lightgbm",), "dippm": ("torch", "torch-geometric")}
+_LIBRARIES = ("torch", "torch-geometric", "pytorch-optimizer", "lightgbm")
 _NO_SETTING = ("data", "workers", "wandb", "operators_per_table")
 
 
 Job = tuple[Any, ...]  # a function and its arguments
 
 
-class Plan:
+class TaskPlanner:
     """Gives each task the hash of all that its answer depends on, and gathers tasks into jobs."""
 
     def __init__(self, corpus: Corpus, recipe: Config) -> None:
         self.corpus, self.recipe = corpus, recipe
         self.rows = row_digests(corpus)
-        self.code = cache(partial(code_digest, ignore_comments=True))
+        self.code, self.network_code = (
+            code_digest(".", without=unused, libraries=_LIBRARIES, ignore_comments=True)
+            for unused in (NO_EFFECT_ON_ANSWERS, NO_EFFECT_ON_NETWORKS)
+        )
 
     @cached_property
     def table(self) -> pd.DataFrame:
@@ -97,25 +63,19 @@ class Plan:
 
     def task(self, method: Method, split: str, run: Run) -> Task:
         if method.kind == "table":
-            module = method.code.partition(":")[0].rpartition(".")[2]
-            files = (f"leaderboard/{name}.py" for name in (module, "features", "tasks"))
-            code = self.code(*files, libraries=_TABLE_LIBRARIES.get(module, ()))
             known = self.table_rows[run.train], self.table_rows[run.validation]
-            model = digest(method.code, code, *known, run.unprobed, run.anonymous)
+            model = digest(method.code, self.code, *known, run.unprobed, run.anonymous)
             return Task(method, split, run, digest(model, self.table_rows[run.test]), model)
         if method.kind not in ("network", "scaling"):
             return Task(method, split, run)
 
         settings = {name: value for name, value in asdict(self.config(method)).items() if name not in _NO_SETTING}
-        code = self.code(*_NETWORK_CODE, without=_NO_EFFECT + _AFTER_TRAINING, libraries=("torch", "pytorch-optimizer"))
-        network = digest(code, settings, self.rows[run.train])
-        parts = [network, self.code(*_NETWORK_CODE, "leaderboard/tasks.py", without=_NO_EFFECT)]
+        network = digest(self.network_code, settings, self.rows[run.train])
+        parts = [network, self.code]
         if needs_head(self.corpus, run):
             # A row's one-GPU partner may be in no part of the run, so every row counts.
-            parts += [self.code(*_HEAD_CODE), self.all_reduce_times]
+            parts += [self.all_reduce_times]
             parts.append(digest(self.rows, run.head_train, run.head_validation))
-        if method.kind == "scaling":
-            parts.append(self.code("leaderboard/scaling_baselines.py"))
         key = digest(method.name, parts, self.rows[run.validation], self.rows[run.test], run.unprobed, run.anonymous)
         return Task(method, split, run, key, network)
 
@@ -125,7 +85,7 @@ class Plan:
             raise GpucastError(
                 f"{task.split} needs timed steps on one GPU too, to train the network on. Add --data builtin."
             )
-        parts = [task.key, self.code(*_HEAD_CODE, *_LANGUAGE_CODE), self.all_reduce_times, self.rows]
+        parts = [task.key, self.all_reduce_times, self.rows]
         shared = digest(*parts, row_digests(language.training), language.generation * (task.split in GENERATION_SPLITS))
         keys = {run: digest(task.split, shared, run.train, run.test) for run in runs}
         missing = {run: key for run, key in keys.items() if load_answer(key) is None}

@@ -17,7 +17,7 @@ from gpucast.hardware.device import Device
 from gpucast.leaderboard.details import detailed_cases
 from gpucast.leaderboard.language import LanguageRows, baseline_answer
 from gpucast.leaderboard.methods import METHODS, Method
-from gpucast.leaderboard.plan import Job, Plan
+from gpucast.leaderboard.plan import Job, TaskPlanner
 from gpucast.leaderboard.scores import SplitResult, list_cases
 from gpucast.leaderboard.store import Answer, load_answer
 from gpucast.leaderboard.tasks import (
@@ -57,7 +57,7 @@ def run_splits(
     }
     if not any(tested.values()):
         raise GpucastError(f"The data has no rows to train on and rows to test on for the split {' or '.join(splits)}.")
-    plan = Plan(corpus, evaluation_recipe(config))
+    plan = TaskPlanner(corpus, evaluation_recipe(config))
     # The methods with gaps are cheap, and their cases are subsets for the others.
     entrants = [*methods, *(method for method in METHODS if method.has_gaps and method not in methods)]
     # For each split, method and run: the answer, or its key in the cache.
@@ -96,7 +96,7 @@ def run_splits(
     return outcomes
 
 
-def _answer_at_once(plan: Plan, task: Task) -> Answer:
+def _answer_at_once(plan: TaskPlanner, task: Task) -> Answer:
     """A user's method runs before any training, so that a fault in it shows at once."""
     return own_answer(plan.table, task) if task.method.kind == "own" else published_answer(plan.corpus, task)
 

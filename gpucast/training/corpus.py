@@ -26,7 +26,7 @@ from gpucast.graph.ir import Graph
 from gpucast.graph.models.quantisation import quantisation_of
 from gpucast.graph.ops.optimizer import without_grad_scaler
 from gpucast.graph.recipe import Recipe
-from gpucast.io.digest import code_digest, digest
+from gpucast.io.digest import ENCODING_CODE, code_digest, digest
 from gpucast.io.files import cache_dir, write_atomically
 from gpucast.training.plausibility import check_times
 from gpucast.training.pool import run_all
@@ -183,7 +183,7 @@ class EncodedCache:
     """Encoded graphs in the cache. Only a library's models go there, because the user's code can change unseen."""
 
     def __init__(self) -> None:
-        self.folder = cache_dir() / "encoded" / digest(code_digest("gnn/encode.py"), environment_key())
+        self.folder = cache_dir() / "encoded" / digest(code_digest(*ENCODING_CODE), environment_key())
         self.loaded: dict[str, EncodedGraph | None] = {}
 
     def get(self, request: GraphRequest) -> EncodedGraph | None:

@@ -4,7 +4,7 @@ import pytest
 
 from gpucast.graph.build import environment_key
 from gpucast.io import digest
-from gpucast.io.digest import code_digest, imported_files
+from gpucast.io.digest import NO_EFFECT_ON_ANSWERS, NO_EFFECT_ON_NETWORKS, code_digest
 from gpucast.training.corpus import EncodedCache
 
 
@@ -49,7 +49,15 @@ def test_a_file_that_has_moved_is_an_error():
         code_digest("graph/costs.py")
 
 
-def test_a_source_depends_on_its_helpers_and_on_no_other_source():
-    places = imported_files("gpucast.dataset.sources.hkbu")
-    assert {"dataset/sources/hkbu.py", "dataset/language_models.py", "dataset/measurement.py"} <= set(places)
-    assert "dataset/sources/milabench.py" not in places
+@pytest.mark.parametrize(
+    ("file", "changes_networks"),
+    [("graph/times.py", True), ("hardware/devices.csv", True), ("forecast/predict.py", False), ("added.py", True)],
+)
+def test_the_leaderboard_sees_any_edit_that_could_change_a_score(package, file, changes_networks):
+    def keys():
+        return [code_digest(".", without=unused) for unused in (NO_EFFECT_ON_ANSWERS, NO_EFFECT_ON_NETWORKS)]
+
+    before = keys()
+    (package / file).touch()
+    append(package / file)
+    assert [new != old for new, old in zip(keys(), before, strict=True)] == [True, changes_networks]
