@@ -19,7 +19,7 @@ import torchvision
 
 from gpucast import GpucastError
 from gpucast.graph.models.load import load_example
-from gpucast.graph.models.vision import list_models
+from gpucast.graph.models.names import list_image_models
 from gpucast.graph.recipe import Recipe
 from gpucast.graph.trace.capture import capture, capture_module
 from gpucast.workload import Workload
@@ -31,7 +31,11 @@ BATCH = 2
 
 def cases(train_every):
     classifiers = {f"torchvision:{name}" for name in torchvision.models.list_models(torchvision.models)}
-    names = [f"transformers:{name}" for name in TRANSFORMERS.split()] + list_models("torchvision:*") + list_models("*")
+    names = (
+        [f"transformers:{name}" for name in TRANSFORMERS.split()]
+        + list_image_models("torchvision:*")
+        + list_image_models("*")
+    )
     for index, name in enumerate(names):
         yield name, "infer"
         if index % train_every == 0 or (":" in name and name not in classifiers and "quantized" not in name):

@@ -12,7 +12,7 @@ from pathlib import Path
 import gpucast
 from gpucast.dataset.load import load_measurements
 from gpucast.graph.models.architectures import spelt_out
-from gpucast.graph.names import split_name
+from gpucast.graph.models.names import split_name
 from gpucast.hardware.spec import spec_text
 from gpucast.schema import keywords_of
 

@@ -12,7 +12,7 @@ from gpucast.graph.build import build_graph, example_batch, with_quantisation
 from gpucast.graph.cache import names_for, names_of
 from gpucast.graph.ir import Graph
 from gpucast.graph.models.hf_config import module_config
-from gpucast.graph.models.usual_sizes import with_usual_size
+from gpucast.graph.models.names import with_usual_size
 from gpucast.graph.recipe import Recipe
 from gpucast.schema import cache_key, keywords_of, plain
 from gpucast.workload import Workload

@@ -11,8 +11,8 @@ from gpucast.graph.backend import DEFAULT_BACKEND, Backend
 from gpucast.graph.ir import Graph
 from gpucast.graph.models.architectures import spelt_out
 from gpucast.graph.models.hf_config import read_config
+from gpucast.graph.models.names import split_name
 from gpucast.graph.models.quantisation import quantisation_of
-from gpucast.graph.names import split_name
 from gpucast.graph.ops import registry
 from gpucast.graph.recipe import Recipe
 from gpucast.io.digest import GRAPH_CODE, code_digest, digest
@@ -70,7 +70,7 @@ def _traced_graph(recipe: Recipe, workload: Workload, scalable: bool, backend: B
 
 
 def graph_key(recipe: Recipe, workload: Workload) -> str:
-    """Equal for workloads that share a graph. The batch and the back end are left to `cache.names_for`."""
+    """Return a key that is equal for workloads which share a graph, whatever their batch and back end."""
     recipe = spelt_out(recipe)
     library, name = split_name(recipe.model)
     return digest(
@@ -116,5 +116,5 @@ def _disk_key(recipe: Recipe, workload: Workload) -> str:
 
 @functools.cache
 def environment_key() -> str:
-    """Changes with any library that shapes a graph, and with the code of this package."""
+    """Return a key that changes with the code that makes graphs, and with each library that shapes one."""
     return code_digest(*GRAPH_CODE, libraries=("torch", "timm", "torchvision", "transformers", "peft", "diffusers"))

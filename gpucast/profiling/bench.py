@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from gpucast.errors import GpucastError
-from gpucast.graph.names import split_name
+from gpucast.graph.models.names import split_name
 from gpucast.hardware.device import Device
 from gpucast.profiling.case import Case, CaseResult, Limits
 from gpucast.profiling.roofs import describe_device

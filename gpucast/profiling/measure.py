@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from gpucast.graph.names import split_name
+from gpucast.graph.models.names import split_name
 from gpucast.graph.ops import torch_private
 from gpucast.graph.ops.torch_private import DispatchMode
 from gpucast.profiling.case import Case, CaseResult

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from gpucast.errors import GpucastError
 from gpucast.graph.models.load import load_model
-from gpucast.graph.names import split_name
+from gpucast.graph.models.names import split_name
 from gpucast.graph.prepare import prepare, step_dtype
 from gpucast.graph.trace.capture import followed_details
 from gpucast.graph.trace.example import Example

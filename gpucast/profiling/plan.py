@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from gpucast.errors import GpucastError, check_version
-from gpucast.graph.models.usual_sizes import with_usual_size
-from gpucast.graph.names import split_name
+from gpucast.graph.models.names import find_image_model, list_image_models, split_name, with_usual_size
 from gpucast.graph.recipe import Recipe
 from gpucast.io.numbers import split_list
 from gpucast.io.settings import SETTINGS_SUFFIXES, check_keys, read_settings, with_plain_keys
@@ -195,12 +194,10 @@ def _find_models(pattern: str) -> list[str]:
             raise GpucastError(f"There is no file {file}.")
         return [_without_home(pattern)]
     # These import timm, which the other forms leave to the workers.
-    from gpucast.graph.models import vision
-
     if not set("*?[") & set(pattern):
-        vision.resolve(library, name)
+        find_image_model(library, name)
         return [pattern]
-    if found := vision.list_models(pattern):
+    if found := list_image_models(pattern):
         return found
     raise GpucastError(f"No model matches {pattern!r}.")
 

@@ -14,8 +14,8 @@ from gpucast.graph.generation.attention import FP8
 from gpucast.graph.generation.traces import Traces, build_traces
 from gpucast.graph.models.architectures import architecture_names, find_architecture
 from gpucast.graph.models.hf_config import module_config
+from gpucast.graph.models.names import split_name
 from gpucast.graph.models.quantisation import quantisation_of
-from gpucast.graph.names import split_name
 from gpucast.graph.quantisation import Quantisation, Runtime, chosen_quantisation, units_of
 from gpucast.graph.recipe import Recipe
 from gpucast.hardware.device import Device

@@ -12,7 +12,7 @@ from gpucast import GpucastError
 from gpucast.graph import build, cache
 from gpucast.graph.build import build_graph, graph_key
 from gpucast.graph.models.load import load_model
-from gpucast.graph.models.vision import list_models
+from gpucast.graph.models.names import list_image_models
 from gpucast.graph.recipe import Recipe
 from gpucast.graph.trace.training import training_loss
 from gpucast.workload import Workload
@@ -96,8 +96,8 @@ def test_a_real_model_runs_and_trains():
 
 
 def test_globs():
-    assert list_models("resnet1?") == ["resnet18"]
-    assert list_models("alexn*") == list_models("torchvision:alex*") == ["torchvision:alexnet"]
+    assert list_image_models("resnet1?") == ["resnet18"]
+    assert list_image_models("alexn*") == list_image_models("torchvision:alex*") == ["torchvision:alexnet"]
 
 
 def test_workloads_share_a_key_exactly_when_they_share_a_graph():

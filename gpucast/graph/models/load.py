@@ -11,12 +11,11 @@ from torch import nn
 
 from gpucast.errors import GpucastError
 from gpucast.graph.blame import describe_error
-from gpucast.graph.models import vision
 from gpucast.graph.models.architectures import spelt_out
 from gpucast.graph.models.factories import call_factory
 from gpucast.graph.models.hf_config import read_config
+from gpucast.graph.models.names import find_image_model, split_name
 from gpucast.graph.models.weightless import build_weightless
-from gpucast.graph.names import split_name
 from gpucast.graph.recipe import Recipe
 from gpucast.graph.trace.batch_dims import with_batch
 from gpucast.graph.trace.example import Example
@@ -76,7 +75,7 @@ def _example(recipe: Recipe, batch: int, device: str, training: bool, build: Cal
 
         return hf_inputs.example(model, recipe, batch, device, training)
     with _library_lock:
-        source, name = vision.resolve(library, name)
+        source, name = find_image_model(library, name)
         model = build(source.build, name, recipe, device)
     args = source.inputs(name, model, recipe, batch, device, training)
     warnings = (f"{recipe.model} takes images, so seq_len has no effect.",) if recipe.seq_len else ()

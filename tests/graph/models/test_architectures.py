@@ -11,7 +11,7 @@ from gpucast.graph.models.architectures import (
     match_architecture,
     spelt_out,
 )
-from gpucast.graph.names import split_name
+from gpucast.graph.models.names import split_name
 from gpucast.graph.recipe import Recipe
 
 # In billions, as the models' cards and papers give them, less any vision tower and any layer that drafts tokens.

@@ -7,7 +7,7 @@ import transformers
 
 from gpucast.errors import GpucastError
 from gpucast.graph.build import build_graph
-from gpucast.graph.models.usual_sizes import USUAL_SIDES, with_usual_size
+from gpucast.graph.models.names import USUAL_SIDES, with_usual_size
 from gpucast.graph.recipe import Recipe
 from gpucast.profiling.plan import make_plan
 from gpucast.workload import Workload
