@@ -11,7 +11,8 @@ from gpucast.generation import Generation
 from gpucast.graph.backend import DEFAULT_BACKEND, Backend
 from gpucast.graph.build import config_fields
 from gpucast.graph.generation.attention import FP8
-from gpucast.graph.generation.traces import Traces, build_traces
+from gpucast.graph.generation.cached import build_traces
+from gpucast.graph.generation.traces import Traces
 from gpucast.graph.models.architectures import architecture_names, find_architecture
 from gpucast.graph.models.hf_config import module_config
 from gpucast.graph.models.names import split_name

@@ -10,8 +10,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from gpucast import GpucastError, predict_generation
 from gpucast.graph.backend import DEFAULT_BACKEND
+from gpucast.graph.generation.cached import build_traces
 from gpucast.graph.generation.experts import expected_experts
-from gpucast.graph.generation.traces import DECODER_START_TOKENS, build_traces
+from gpucast.graph.generation.traces import DECODER_START_TOKENS
 from gpucast.graph.recipe import Recipe
 from gpucast.workload import Workload
 

@@ -1,22 +1,11 @@
-"""What tracing a model with its cache yields, and how that is kept on disk. A hit imports no model library."""
+"""What tracing a model with its cache yields."""
 
-import contextlib
-import json
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
-from gpucast.errors import GpucastError
-from gpucast.graph import build, cache
-from gpucast.graph.backend import Backend
 from gpucast.graph.generation.lengths import Growing
 from gpucast.graph.ir import Graph
-from gpucast.graph.ops import registry
-from gpucast.graph.recipe import Recipe
-from gpucast.io.digest import digest
-from gpucast.io.files import cache_dir, write_atomically
-from gpucast.workload import Workload
 
 DECODER_START_TOKENS = 2  # with which an encoder-decoder's decoder begins, such as a start token and a language
 
@@ -77,46 +66,3 @@ class Traces:
             return replace(graph, kernels=tuple(kernels))
 
         return Traces(self.facts, tuple(map(narrowed, self.prefills)), tuple(map(narrowed, self.decodes)))
-
-
-def build_traces(recipe: Recipe, workload: Workload, backend: Backend) -> Traces:
-    """The traces of a named model or a config, from the cache if they are there."""
-
-    def disk_key() -> str:
-        return digest("generation", build.graph_key(recipe, workload), backend.name, build.environment_key())
-
-    key = disk_key()
-    if not registry.USER_RULES and (stored := _load(key)):
-        return stored
-    from gpucast.graph.generation.capture import trace_recipe
-
-    traces = trace_recipe(recipe, workload, backend)
-    # During a capture, a config can be edited, and another thread can register a rule.
-    if not registry.USER_RULES and disk_key() == key:
-        _store(key, traces)
-    return traces
-
-
-def _load(key: str) -> Traces | None:
-    try:
-        index = json.loads(_index_path(key).read_bytes())
-        prefills, decodes = ([cache.load(name) for name in index[part]] for part in ("prefills", "decodes"))
-        if None in (*prefills, *decodes):
-            return None
-        return Traces(Facts(**index["facts"]), tuple(filter(None, prefills)), tuple(filter(None, decodes)))
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
-
-
-def _store(key: str, traces: Traces) -> None:
-    index: dict[str, object] = {"facts": asdict(traces.facts)}
-    for part, graphs in (("prefills", traces.prefills), ("decodes", traces.decodes)):
-        index[part] = names = [f"{key}-{part}-{number}" for number in range(len(graphs))]
-        for name, graph in zip(names, graphs, strict=True):
-            cache.store(name, graph)
-    with contextlib.suppress(GpucastError, OSError):  # a cache that cannot be written only costs time
-        write_atomically(_index_path(key), json.dumps(index))
-
-
-def _index_path(key: str) -> Path:
-    return cache_dir() / "graphs" / key[:2] / f"{key}.json"
