@@ -15,7 +15,7 @@ import typer
 
 from gpucast.cli import commands
 from gpucast.errors import GpucastError
-from gpucast.io.printable import printable
+from gpucast.io.text import printable
 
 
 def build_app(wanted: str = "") -> typer.Typer:

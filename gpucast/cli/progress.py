@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 
 from gpucast.forecast.phrases import duration
-from gpucast.io.printable import printable
+from gpucast.io.text import printable
 
 Show = Callable[[str, int, int], None]
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gpucast.io.printable import printable
+from gpucast.io.text import printable
 
 ABOVE_LINEAR = "A GPU that holds a share of the model also updates only that share, so scaling can pass 100%."
 

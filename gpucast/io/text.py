@@ -1,4 +1,4 @@
-"""Text that someone typed or saved."""
+"""A user's text: reading it from a file, and making it safe to show."""
 
 import re
 from pathlib import Path
@@ -31,3 +31,11 @@ def read_text(path: Path | str, most_bytes: int = MAX_TEXT_BYTES) -> str:
 def column_name(heading: str) -> str:
     """Return a heading or a key in lower case with underscores: `Latency (ms)` is `latency_ms`."""
     return re.sub(r"[\W_]+", "_", heading.casefold()).strip("_")
+
+
+def printable(text: str) -> str:
+    """Return `text` with its control characters spelt out as escapes.
+
+    They could steer a terminal, reorder what stands beside them, or make an SVG file invalid.
+    """
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -11,7 +11,7 @@ from collections import deque
 from contextlib import suppress
 from pathlib import Path
 
-from gpucast.io.printable import printable
+from gpucast.io.text import printable
 from gpucast.recorder.counters import ProcessTree, thread_usage
 from gpucast.recorder.log import append, header_line, now_s, open_log
 from gpucast.recorder.sampler import sample_line, start_sampler, stop_sampler

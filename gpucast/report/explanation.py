@@ -2,7 +2,7 @@
 
 from gpucast.forecast.job import JobForecast
 from gpucast.forecast.phrases import duration
-from gpucast.io.printable import printable
+from gpucast.io.text import printable
 from gpucast.parallel.axes import active_axes
 from gpucast.recorder.tree import Part
 from gpucast.report.time_tree import TreeColumns, amount, tree_rows, tree_table

@@ -8,7 +8,7 @@ from gpucast.errors import GpucastError
 from gpucast.forecast.choice import GenerationChoice, Row, requests_of
 from gpucast.forecast.grid import COUNTS, Table
 from gpucast.forecast.phrases import gpus_text, keywords_text
-from gpucast.io.printable import printable
+from gpucast.io.text import printable
 from gpucast.report.labels import label_points, plain_ticks
 from gpucast.report.page import figure_bytes, new_figure
 from gpucast.report.sweep import setting_columns, shared_and_varied

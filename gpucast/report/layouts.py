@@ -10,7 +10,7 @@ from gpucast.forecast.layouts import LAYOUT_COLUMNS, SEARCHED
 from gpucast.forecast.phrases import duration, figure_text, gpus_text, keywords_text, model_text, nodes_text
 from gpucast.hardware.catalogue import find_device
 from gpucast.hardware.nodes import known_instance
-from gpucast.io.printable import printable
+from gpucast.io.text import printable
 from gpucast.report.sweep import NUMBERS, note_numbers
 from gpucast.report.text_table import aligned
 from gpucast.schema import keywords_of

@@ -6,7 +6,7 @@ from matplotlib.ticker import FuncFormatter
 from gpucast.forecast.choice import Row
 from gpucast.forecast.grid import Table
 from gpucast.forecast.phrases import gpus_text
-from gpucast.io.printable import printable
+from gpucast.io.text import printable
 from gpucast.report.layouts import cluster_columns, layouts_title, shown_layouts
 from gpucast.report.page import COLOURS, figure_bytes, new_figure
 from gpucast.report.sweep_plot import Rate, rate_bars

@@ -11,7 +11,7 @@ import pandas as pd
 
 from gpucast.errors import GpucastError
 from gpucast.io.files import write_atomically
-from gpucast.io.printable import printable
+from gpucast.io.text import printable
 from gpucast.leaderboard.details import DETAILS, detail_of
 from gpucast.leaderboard.methods import METHODS, NAMES, OURS
 from gpucast.leaderboard.results import (

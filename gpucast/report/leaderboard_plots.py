@@ -7,7 +7,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from gpucast.dataset.splits import GPU_SPLITS
-from gpucast.io.printable import printable
+from gpucast.io.text import printable
 from gpucast.leaderboard.details import SCORED_OUTPUTS
 from gpucast.leaderboard.methods import OURS, SEVERAL_GPUS
 from gpucast.leaderboard.scores import SplitResult

@@ -13,7 +13,7 @@ from markupsafe import Markup
 from matplotlib.figure import Figure
 
 from gpucast.forecast.phrases import figure_text, limit_text, share_text
-from gpucast.io.printable import printable
+from gpucast.io.text import printable
 
 COLOURS = ("#2f6fb7", "#e08a1e", "#3a9a5c", "#c4453c", "#8a63b8", "#2aa1a8", "#a8743f", "#7d8590")
 _BLUE, _ORANGE, _GREEN, _RED, _PURPLE, _, _BROWN, _GREY = COLOURS

@@ -7,7 +7,7 @@ from matplotlib.colors import to_rgb
 from matplotlib.patches import Patch
 
 from gpucast.forecast.phrases import duration
-from gpucast.io.printable import printable
+from gpucast.io.text import printable
 from gpucast.recorder.attribution import resource_series
 from gpucast.recorder.recording import Recording
 from gpucast.recorder.tree import Part

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from gpucast.io.printable import printable
+from gpucast.io.text import printable
 from gpucast.report.labels import plain_ticks
 
 _MARKERS = "os^Dv<>PX"

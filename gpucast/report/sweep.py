@@ -15,8 +15,8 @@ from gpucast.forecast.phrases import (
     share_text,
     value_text,
 )
-from gpucast.io.printable import printable
 from gpucast.io.tables import csv_text
+from gpucast.io.text import printable
 from gpucast.report.text_table import aligned
 
 NUMBERS: dict[str, Callable[[Any], str]] = {

@@ -13,7 +13,7 @@ from gpucast.errors import GpucastError
 from gpucast.forecast.choice import Row
 from gpucast.forecast.grid import Table
 from gpucast.forecast.phrases import ABOVE_LINEAR, gpus_text, is_above_linear, value_text
-from gpucast.io.printable import printable
+from gpucast.io.text import printable
 from gpucast.report.labels import label_points, plain_ticks
 from gpucast.report.page import COLOURS, figure_bytes, new_figure
 from gpucast.report.sweep import setting_columns, shared_and_varied

@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Sequence
 
-from gpucast.io.printable import printable
+from gpucast.io.text import printable
 
 
 def aligned(cells: Sequence[Sequence[str]], right: Container[str] = ()) -> str:

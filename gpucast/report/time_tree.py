@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from rich.cells import cell_len, set_cell_size
 
 from gpucast.forecast.phrases import limit_text
-from gpucast.io.printable import printable
+from gpucast.io.text import printable
 from gpucast.recorder.tree import Part, shown_children
 
 TreeColumns = Mapping[str, Callable[[Part], str]]

@@ -11,7 +11,7 @@ import torch
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from gpucast.io.files import write_atomically
-from gpucast.io.printable import printable
+from gpucast.io.text import printable
 
 
 class AtomicStateIO(TorchCheckpointIO):

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from gpucast.gnn.config import Config
 from gpucast.io.digest import digest
-from gpucast.io.printable import printable
+from gpucast.io.text import printable
 from gpucast.metrics import mape
 from gpucast.training.corpus import Corpus
 

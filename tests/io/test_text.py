@@ -2,7 +2,7 @@ import pytest
 
 from gpucast import GpucastError
 from gpucast.io.settings import read_settings
-from gpucast.io.text import read_text
+from gpucast.io.text import printable, read_text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
@@ -24,3 +24,11 @@ def test_missing_and_oversized_files(save, tmp_path):
         read_text(tmp_path / "absent")
     with pytest.raises(GpucastError, match="larger than 1 MB"):
         read_settings(save("#" * (2**20 + 1), "a.toml"))
+
+
+def test_control_characters_are_spelt_out():
+    assert printable("a\x1b[2J\x9b\u202e\n\0b") == r"a\x1b[2J\x9b\u202e\n\x00b"
+
+
+def test_other_text_is_kept():
+    assert printable("Größe 模型 $x$ a\\b") == "Größe 模型 $x$ a\\b"

@@ -7,7 +7,7 @@ import typer
 
 from gpucast.cli.options import Json
 from gpucast.errors import GpucastError
-from gpucast.io.printable import printable
+from gpucast.io.text import printable
 
 
 def command(

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from gpucast.cli.options import Json, keyword_flags
-from gpucast.io.printable import printable
+from gpucast.io.text import printable
 from gpucast.profiling.case import CASE_KEYWORDS, Case, CaseResult
 
 if TYPE_CHECKING:

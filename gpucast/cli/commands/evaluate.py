@@ -9,7 +9,7 @@ import typer
 
 from gpucast.cli.options import Json, split_values
 from gpucast.errors import GpucastError, check_choice, check_count
-from gpucast.io.printable import printable
+from gpucast.io.text import printable
 
 _MOST_SEEDS = 20
 

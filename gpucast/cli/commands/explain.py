@@ -31,7 +31,7 @@ def command(
 ) -> None:
     """Show where a predicted step's time goes, or forecast a whole recorded job."""
     from gpucast.forecast.job import find_steps, forecast_job
-    from gpucast.io.printable import printable
+    from gpucast.io.text import printable
     from gpucast.recorder.reader import read_run
     from gpucast.report.explanation import job_table, step_table
 

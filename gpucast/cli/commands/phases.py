@@ -8,7 +8,7 @@ import typer
 from gpucast.cli.options import Json
 from gpucast.errors import GpucastError, check_count
 from gpucast.io.files import write_atomically
-from gpucast.io.printable import printable
+from gpucast.io.text import printable
 from gpucast.recorder.tree import MAX_LEVELS
 
 

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from gpucast.errors import GpucastError
-from gpucast.io.printable import printable
+from gpucast.io.text import printable
 
 
 def command(

@@ -9,7 +9,7 @@ import typer
 from gpucast.cli.options import Json, check_picture
 from gpucast.errors import GpucastError
 from gpucast.io.files import write_atomically
-from gpucast.io.printable import printable
+from gpucast.io.text import printable
 
 if TYPE_CHECKING:
     from gpucast.profiling.roofs import MeasuredDevice, Roof

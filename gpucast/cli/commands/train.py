@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from gpucast.io.printable import printable
+from gpucast.io.text import printable
 
 # A Weights & Biases sweep passes each setting as --key=value.
 CONTEXT_SETTINGS = {"ignore_unknown_options": True}
