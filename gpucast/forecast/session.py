@@ -26,8 +26,7 @@ from gpucast.gnn.predictor import Predictor
 from gpucast.gnn.setting import Setting
 from gpucast.gnn.steps import Question, TimedStep, check_step, output_columns, time_steps
 from gpucast.graph.backend import Backend
-from gpucast.graph.ir import Affine, Graph
-from gpucast.graph.per_graph import per_graph
+from gpucast.graph.ir import Affine, Graph, per_graph
 from gpucast.graph.times import LIMITS, StepTime
 from gpucast.graph.transforms.quantise import (
     formats_text,

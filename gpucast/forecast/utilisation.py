@@ -2,8 +2,7 @@
 
 from collections import Counter
 
-from gpucast.graph.ir import Affine, Graph, Kernel, total
-from gpucast.graph.per_graph import per_graph
+from gpucast.graph.ir import Affine, Graph, Kernel, per_graph, total
 from gpucast.hardware.device import Device
 from gpucast.workload import Precision
 

@@ -12,8 +12,7 @@ from gpucast.gnn.ensemble import Ensemble
 from gpucast.gnn.intervals import Uncertainty
 from gpucast.gnn.predictor import Predictor
 from gpucast.gnn.setting import Setting
-from gpucast.graph.ir import Graph
-from gpucast.graph.per_graph import per_graph
+from gpucast.graph.ir import Graph, per_graph
 from gpucast.graph.times import StepTime
 from gpucast.graph.transforms.quantise import check_groups, step_quantisation
 from gpucast.hardware.device import Device

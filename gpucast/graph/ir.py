@@ -5,10 +5,11 @@ This module does not import torch. Sizes are affine in the batch, so that one gr
 
 import math
 import re
-from collections.abc import Iterable
+import weakref
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cache
-from typing import Literal, NamedTuple, get_args
+from functools import cache, wraps
+from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
 from gpucast.graph.quantisation import Quantisation
 
@@ -41,6 +42,10 @@ FUSIBLE = frozenset(get_args(Kind)) - {"matmul", "conv", "attention", "recurrent
 Layout = Literal["contiguous", "channels_last", "strided", "broadcast"]
 ConvGradient = Literal["none", "input", "weight"]  # which gradient a backward convolution computes
 Role = Literal["weight", "gradient", "optimizer", "input", "activation", "autocast", "temporary"]
+
+Result = TypeVar("Result")
+
+_ITSELF = object()  # stands for a result that is the graph, which would otherwise keep it alive for ever
 
 
 class Affine(NamedTuple):
@@ -215,3 +220,21 @@ class Graph:
     def forward_flops(self, batch: int) -> int:
         kernels = (self.kernels[node.kernel] for node in self.nodes)
         return sum(kernel.flops.at(batch) for kernel in kernels if kernel.phase == "forward")
+
+
+def per_graph(function: Callable[..., Result]) -> Callable[..., Result]:
+    """Keep results for as long as the graph lives. They go by its identity, since hashing a graph is slow."""
+    results: dict[int, dict[tuple[Any, ...], Any]] = {}
+
+    @wraps(function)
+    def cached(graph: Graph, *arguments: Any) -> Any:
+        if id(graph) not in results:
+            results[id(graph)] = {}
+            weakref.finalize(graph, results.pop, id(graph))
+        known = results[id(graph)]
+        if arguments not in known:
+            result = function(graph, *arguments)
+            known[arguments] = _ITSELF if result is graph else result
+        return graph if known[arguments] is _ITSELF else known[arguments]
+
+    return cached

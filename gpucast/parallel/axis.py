@@ -5,9 +5,8 @@ from collections.abc import Iterator, Mapping
 from typing import ClassVar, NamedTuple
 
 from gpucast.factors import Factor
-from gpucast.graph.ir import Affine, Graph, Role, total
+from gpucast.graph.ir import Affine, Graph, Role, per_graph, total
 from gpucast.graph.memory import Storages
-from gpucast.graph.per_graph import per_graph
 from gpucast.hardware.device import Device
 from gpucast.parallel.blocks import Blocks
 from gpucast.parallel.collectives import Operation, Ring, by_source

@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpucast.graph.ir import Graph, Role, element_bytes
+from gpucast.graph.ir import Graph, Role, element_bytes, per_graph
 from gpucast.graph.memory import Peak, Storages, until_ready
-from gpucast.graph.per_graph import per_graph
 from gpucast.graph.transforms.compiled import compiled_storages
 from gpucast.parallel.axes import active_axes, held_share, rank_graph
 from gpucast.parallel.axis import StageState

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpucast.errors import GpucastError
-from gpucast.graph.ir import Affine, Graph, Kernel, total
-from gpucast.graph.per_graph import per_graph
+from gpucast.graph.ir import Affine, Graph, Kernel, per_graph, total
 
 # A block is one entry of a model's list of them, such as "h.3", "layer1.0" or "stages.2.blocks.5".
 _BLOCK = re.compile(r"(?:[^.]+\.)*?(?:\w*_)?\d+(?:\.(?:blocks\.|layers\.)?\d+)?(?=\.|$)")

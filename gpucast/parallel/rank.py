@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from gpucast.factors import Origins
-from gpucast.graph.ir import Affine, Graph
-from gpucast.graph.per_graph import per_graph
+from gpucast.graph.ir import Affine, Graph, per_graph
 from gpucast.graph.times import StepTime
 from gpucast.hardware.device import Device
 from gpucast.parallel.collectives import Operation

@@ -6,8 +6,7 @@ from typing import NamedTuple, get_args
 
 import numpy as np
 
-from gpucast.graph.ir import Graph, Phase
-from gpucast.graph.per_graph import per_graph
+from gpucast.graph.ir import Graph, Phase, per_graph
 from gpucast.graph.times import overlap
 from gpucast.parallel.axes import AXES, AXIS_FACTORS, active_axes, held_share
 from gpucast.parallel.collectives import OPERATIONS, ArrayColumns, Ring, to_columns

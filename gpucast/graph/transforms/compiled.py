@@ -2,8 +2,7 @@
 
 from dataclasses import replace
 
-from gpucast.graph.ir import FUSIBLE, Graph
-from gpucast.graph.per_graph import per_graph
+from gpucast.graph.ir import FUSIBLE, Graph, per_graph
 from gpucast.graph.transforms.dataflow import Dataflow, dataflow
 
 # A norm is cheap to apply again, since its statistics are saved in any case.

@@ -3,8 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from gpucast.graph.ir import Graph, Kernel, Operand
-from gpucast.graph.per_graph import per_graph
+from gpucast.graph.ir import Graph, Kernel, Operand, per_graph
 from gpucast.graph.transforms.edit import readers
 
 HEAVY = frozenset({"matmul", "conv", "attention", "recurrent"})

@@ -4,8 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from gpucast.graph.ir import Gradient, Graph, Kernel, Node, Storage
-from gpucast.graph.per_graph import per_graph
+from gpucast.graph.ir import Gradient, Graph, Kernel, Node, Storage, per_graph
 
 _RESIDENT = ("weight", "optimizer", "input")  # roles that are there before the first node
 

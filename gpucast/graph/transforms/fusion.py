@@ -1,7 +1,6 @@
 """`fused_kernels`: each pattern becomes one kernel forward and one backward, and its inner tensors are never made."""
 
-from gpucast.graph.ir import Affine, Graph, Role, Storage
-from gpucast.graph.per_graph import per_graph
+from gpucast.graph.ir import Affine, Graph, Role, Storage, per_graph
 from gpucast.graph.transforms.dataflow import Dataflow, dataflow
 from gpucast.graph.transforms.edit import Edit
 from gpucast.graph.transforms.patterns import PATTERNS

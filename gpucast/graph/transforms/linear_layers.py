@@ -4,8 +4,7 @@ import re
 from collections import Counter, defaultdict, deque
 from typing import NamedTuple
 
-from gpucast.graph.ir import Graph, Operand
-from gpucast.graph.per_graph import per_graph
+from gpucast.graph.ir import Graph, Operand, per_graph
 from gpucast.graph.transforms.dataflow import HEAVY, Dataflow, dataflow
 
 _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")  # of a block, in a module's path

@@ -6,8 +6,7 @@ from collections import Counter
 from functools import lru_cache
 
 from gpucast.errors import GpucastError
-from gpucast.graph.ir import Affine, Graph, Kernel, Operand, Storage, total
-from gpucast.graph.per_graph import per_graph
+from gpucast.graph.ir import Affine, Graph, Kernel, Operand, Storage, per_graph, total
 from gpucast.graph.quantisation import Format, Method, Quantisation, Runtime, Scheme, chosen_quantisation, units_of
 from gpucast.graph.transforms.dataflow import Dataflow, dataflow
 from gpucast.graph.transforms.edit import Edit

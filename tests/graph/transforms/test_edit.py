@@ -1,8 +1,7 @@
 import gc
 import weakref
 
-from gpucast.graph.ir import Affine, Collective, Gradient, Graph, Kernel, Node, Storage
-from gpucast.graph.per_graph import per_graph
+from gpucast.graph.ir import Affine, Collective, Gradient, Graph, Kernel, Node, Storage, per_graph
 from gpucast.graph.transforms.edit import Edit
 
 

@@ -3,8 +3,7 @@
 import math
 
 from gpucast.errors import GpucastError
-from gpucast.graph.ir import Graph
-from gpucast.graph.per_graph import per_graph
+from gpucast.graph.ir import Graph, per_graph
 from gpucast.graph.transforms.tensor.cuts import Cut
 from gpucast.graph.transforms.tensor.pairs import features, find_pairs
 from gpucast.workload import Workload

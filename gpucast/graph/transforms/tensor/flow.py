@@ -4,8 +4,7 @@ import math
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
-from gpucast.graph.ir import Affine, Collective, Graph, Kernel, Storage
-from gpucast.graph.per_graph import per_graph
+from gpucast.graph.ir import Affine, Collective, Graph, Kernel, Storage, per_graph
 from gpucast.graph.transforms.edit import readers
 from gpucast.graph.transforms.tensor.cuts import Cut, Dims, GemmAxis, Share, divided_dims, matrix_slots
 from gpucast.graph.transforms.tensor.pairs import Split, features, find_pairs

@@ -9,8 +9,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from gpucast.graph.ir import Graph, Kernel
-from gpucast.graph.per_graph import per_graph
+from gpucast.graph.ir import Graph, Kernel, per_graph
 from gpucast.graph.transforms.edit import readers
 from gpucast.graph.transforms.tensor.cuts import Cut, matrix_slots
 

@@ -5,8 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
-from gpucast.graph.ir import Affine, Gradient, Graph, Kernel, Storage
-from gpucast.graph.per_graph import per_graph
+from gpucast.graph.ir import Affine, Gradient, Graph, Kernel, Storage, per_graph
 from gpucast.graph.transforms.tensor.cuts import Share, matrix_slots, rank_kernel, scaled
 from gpucast.graph.transforms.tensor.flow import Flow, find_flow
 from gpucast.graph.transforms.tensor.pairs import find_pairs
