@@ -35,7 +35,7 @@ Job = tuple[Any, ...]  # a function and its arguments
 
 
 class TaskPlanner:
-    """Gives each task the hash of all that its answer depends on, and gathers tasks into jobs."""
+    """This gives each task the hash of all that its answer depends on, and gathers tasks into jobs."""
 
     def __init__(self, corpus: Corpus, recipe: Config) -> None:
         self.corpus, self.recipe = corpus, recipe
@@ -74,8 +74,7 @@ class TaskPlanner:
         parts = [network, self.code]
         if needs_head(self.corpus, run):
             # A row's one-GPU partner may be in no part of the run, so every row counts.
-            parts += [self.all_reduce_times]
-            parts.append(digest(self.rows, run.head_train, run.head_validation))
+            parts += [self.all_reduce_times, digest(self.rows, run.head_train, run.head_validation)]
         key = digest(method.name, parts, self.rows[run.validation], self.rows[run.test], run.unprobed, run.anonymous)
         return Task(method, split, run, key, network)
 
