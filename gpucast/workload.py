@@ -3,7 +3,7 @@
 import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Literal, NamedTuple
 
 from gpucast.errors import GpucastError
@@ -117,7 +117,7 @@ def _host_text(host: object) -> str:
     )
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+@dataclass(frozen=True, kw_only=True)
 class Workload:
     """One optimizer step, or one pass of inference."""
 
@@ -228,12 +228,12 @@ class Workload:
         """What `strategy` stands for."""
         return STRATEGIES[self.strategy]
 
-    @property
+    @cached_property
     def mesh(self) -> Mesh:
         """Its ranks are numbered in `RANK_ORDER`."""
         return _mesh(self.gpus, self.gpus_per_node, self.division, self.tensor_parallel, self.pipeline_parallel)
 
-    @property
+    @cached_property
     def replicas(self) -> int:
         return self.mesh.replicas
 
@@ -241,7 +241,7 @@ class Workload:
     def nodes(self) -> int:
         return -(-self.gpus // self.gpus_per_node)
 
-    @property
+    @cached_property
     def pipeline_batches(self) -> tuple[int, int]:
         """The micro-batches of one pass: how many, and the samples in the largest. They differ by at most one."""
         if (stages := self.mesh.pipeline) == 1:
@@ -281,7 +281,6 @@ class Workload:
         return replace(self, accumulate=passes, micro_batches=1 if self.mesh.pipeline > 1 else None)
 
 
-@lru_cache(maxsize=4096)
 def _mesh(gpus: int, gpus_per_node: int, division: Division, tensor: int, pipeline: int) -> Mesh:
     degrees, left = Mesh(tensor=tensor, pipeline=pipeline)._asdict(), gpus // (tensor * pipeline)
     room = max(gpus_per_node // tensor, 1)

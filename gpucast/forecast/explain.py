@@ -68,5 +68,6 @@ def _varied(forecaster: StepForecaster, request: Request, name: str, values: Ite
     predictions = []
     for value in sorted(values):
         with suppress(GpucastError):  # such as more stages than the model has layers
-            predictions.append(*forecaster.predict([request.varied(**{name: value})]))
+            forecaster.check(varied := request.varied(**{name: value}))
+            predictions += forecaster.predict([varied])
     return predictions

@@ -52,7 +52,7 @@ class Forecaster(Protocol):
         """Each with the largest batch that fits. Where none does, the smallest shows by how much."""
 
     def predict(self, requests: Sequence[Request]) -> Sequence[Any]:
-        """The prediction of each, in one batched pass of the network."""
+        """The prediction of each that has passed `check`, in one batched pass of the network."""
 
 
 class Grid:

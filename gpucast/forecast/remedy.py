@@ -9,11 +9,9 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 from importlib.util import find_spec
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from gpucast.errors import GpucastError
-from gpucast.forecast.generation_forecaster import GenerationForecaster
-from gpucast.forecast.generation_prediction import GenerationPrediction
 from gpucast.forecast.phrases import figure_text, keywords_text
 from gpucast.forecast.prediction import Prediction
 from gpucast.forecast.request import Request
@@ -23,8 +21,12 @@ from gpucast.graph.transforms.tensor import tensor_degrees
 from gpucast.schema import Affects, keywords_of
 from gpucast.workload import MAX_GPUS, STRATEGIES, Strategy, Workload
 
+if TYPE_CHECKING:  # a prediction of a step need not wait for all that generation imports
+    from gpucast.forecast.generation_forecaster import GenerationForecaster
+    from gpucast.forecast.generation_prediction import GenerationPrediction
+
 Keywords = dict[str, Any]
-Answer = TypeVar("Answer", Prediction, GenerationPrediction)
+Answer = TypeVar("Answer", Prediction, "GenerationPrediction")
 
 _IN_BLOCK = re.compile(r"(^|\.)\d+\.")  # a layer within a member of a list
 _NAMED_IN_TURN: tuple[Affects, ...] = ("mesh", "graph", "rewrite", "batch", "passes")
@@ -46,7 +48,7 @@ class Remedy(NamedTuple):
         return f"It {text}" if self.same_result else f"If the result may change, it {text}"
 
 
-def with_remedies(forecaster: StepForecaster | GenerationForecaster, request: Request, prediction: Answer) -> Answer:
+def with_remedies(forecaster: "StepForecaster | GenerationForecaster", request: Request, prediction: Answer) -> Answer:
     """The request's prediction. If it does not fit, its first warning and `fits_with` say what does."""
     if prediction.fits:
         return prediction
@@ -60,7 +62,7 @@ def remedied_forecast(forecaster: StepForecaster, request: Request) -> Forecast:
     return replace(forecast, prediction=with_remedies(forecaster, request, forecast.prediction))
 
 
-def remedies(forecaster: StepForecaster | GenerationForecaster, request: Request) -> list[Remedy]:
+def remedies(forecaster: "StepForecaster | GenerationForecaster", request: Request) -> list[Remedy]:
     """The cheapest change that keeps the result. If that takes more GPUs, also the mildest one that takes none."""
     search = (
         _StepSearch(forecaster, request)
@@ -78,7 +80,7 @@ def remedies(forecaster: StepForecaster | GenerationForecaster, request: Request
 class _GenerationSearch:
     """A model that generates fits with more GPUs, or with narrower weights."""
 
-    def __init__(self, forecaster: GenerationForecaster, request: Request) -> None:
+    def __init__(self, forecaster: "GenerationForecaster", request: Request) -> None:
         self.forecaster, self.request = forecaster, request
 
     def same_gpus(self) -> Iterator[Keywords]:

@@ -90,8 +90,8 @@ class StepForecaster:
         ]
 
     def forecast(self, requests: Sequence[Request]) -> list[Forecast]:
-        """All in one batched pass of the network."""
-        captures = [self.check(request) for request in requests]
+        """Answer requests that have passed `check`, all in one batched pass of the network."""
+        captures = list(map(self._capture, requests))
         requests = list(map(_as_run, requests, captures))
         questions = [
             Question(
@@ -174,14 +174,10 @@ class StepForecaster:
         if graph.eager_attention:
             settings["attention"] = "explicit"
         if quantisation:
-            settings.pop("weights", None)
-            settings |= (
-                {"weights": text} if (text := formats_text(schemes_in(graph, quantisation, runtime), workload)) else {}
-            )
+            settings["weights"] = formats_text(schemes_in(graph, quantisation, runtime), workload)
+            settings = {name: value for name, value in settings.items() if value is not None}
         elif graph.quantisation and not workload.weights:
-            warnings.append(
-                "The config names quantised weights, which cannot be trained this way, so they are widened."
-            )
+            warnings.append("The config's quantised weights cannot be trained this way, so they are widened.")
         price = price_per_hour(self.prices, request) if self.prices else None
         if self.prices and price is None:
             warnings.append(f"There is no price for the {request.node.instance or device.name}.")
@@ -244,7 +240,8 @@ def open_session(
     hardware = find_hardware(gpu, predictor)
     read = None if prices is None else read_prices(prices, [hardware.device])
     forecaster = StepForecaster(subject, predictor, read)
-    return forecaster, forecaster.request(hardware, options)
+    forecaster.check(request := forecaster.request(hardware, options))
+    return forecaster, request
 
 
 def node_repeats(graph: Graph, workload: Workload, parallel: ParallelStep) -> np.ndarray:

@@ -150,7 +150,7 @@ class Network:
         # Settings that differ only in their device mostly have the same work, which the head then reads once.
         first_pair = np.searchsorted(batch.pair_setting, np.arange(len(settings)))
         same_work = [batch.pair_node[first_pair], *(batch.settings[name] for name in ("batch", "software", "library"))]
-        same_work.append(paths[:, np.unique(arithmetic)].reshape(len(settings), -1))
+        same_work.append(paths[:, np.flatnonzero(np.bincount(arithmetic))].reshape(len(settings), -1))
         _, leaders, leader = np.unique(np.column_stack(same_work), axis=0, return_index=True, return_inverse=True)
         shift = first_pair[leaders][leader.ravel()] - first_pair
         own = shift[batch.pair_setting] == 0

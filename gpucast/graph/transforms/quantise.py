@@ -26,6 +26,7 @@ _DTYPES: dict[Format, str] = {
 _SMALLEST_EXPERT_GROUP = (
     32  # vLLM halves the groups of AWQ's and GPTQ's experts down to this, until they suit the split
 )
+_UNQUANTISED = None, Runtime()
 
 # A checkpoint keeps the paths that its modules had when it was saved, which transformers has since changed.
 _DECODER = re.compile(r"(?:model\.)?(?:language_model\.)?(?:model\.)?(layers\..*)")
@@ -41,6 +42,8 @@ def step_quantisation(
 ) -> tuple[Quantisation | None, Runtime]:
     """The formats in which a step runs the whole model's `graph`, and what else decides their kernels."""
     trains, own = workload.mode == "train", graph.quantisation
+    if not (own or workload.weights):
+        return _UNQUANTISED
     # transformers widens 4-bit floats to train through them, and any weight that is itself trained is whole.
     if own and trains and (not workload.lora or "fp4" in own.formats):
         own = None
