@@ -113,7 +113,8 @@ def test_cluster_and_scale_share_a_network_and_keep_their_test_rows_from_the_hea
     assert {row.workload.gpus for row in seen.networks[0].rows} == {1}
     assert {row.workload.gpus for row in seen.heads[-1]} == {2}
     tested = [len(part) for _, part in cluster.cases.groupby("run")]
-    assert [len(rows) for rows in seen.heads[:-1]] == [12 - count for count in tested]
+    # Each run fits first without its validation rows, and then with them.
+    assert [len(rows) for rows in seen.heads[1:-2:2]] == [12 - count for count in tested]
 
 
 @pytest.mark.parametrize(("split", "methods"), [("model", 8), ("gpu", 7), ("scale", 5)])
