@@ -50,7 +50,9 @@ RING_FACTORS = {
     "ring_hop_us": by_source(3, 0.5, 0.7),  # for each GPU beyond the node, in a collective that has no tree
     "knee": Factor(0.3, 1),
     "network_knee": by_source(0.3, 0.7, 0.5),
-    "link_factor": Factor(1.1, 0.3),
+    # NCCL reaches a little over 80% of a link's nominal speed. The tables have only fast links, and so cannot tell
+    # this factor from the cost that follows. With a loose prior, a slow link would come out faster than nominal.
+    "link_factor": Factor(1.2, 0.02),
     "few_gpus_factor": Factor(0.3, 1),  # NCCL opens fewer channels between fewer GPUs
     "link_s_per_gb": Factor(1e-4, 1),
     "pcie_factor": Factor(0.1, 1),
@@ -196,7 +198,8 @@ def collective_ms(c: ArrayColumns, cost: RingCost, operation: Array, size_bytes:
     )
     excess = sum(c[f"{name}_excess"] * (operation == OPERATIONS.index(name)) for name in OPERATIONS[1:])
     moved = sum(share * (operation == OPERATIONS.index(name)) for name, share in MOVED_SHARES.items())
-    # An all-reduce can take a tree, and a send has one hop. The others go round the whole ring.
+    # An all-reduce can take a tree, and a send has one hop and so no knee. The others go round the whole ring.
     fixed_ms = calls * (latency * cost.latency_ms + (moved < 1) * cost.relay_ms)
     moving_ms = size_bytes * moved * (1 + excess * cost.excess_share) * cost.ms_per_byte
-    return fixed_ms + moving_ms + cost.knee * xp.sqrt(fixed_ms * moving_ms + 1e-12)
+    knee = cost.knee * (operation != OPERATIONS.index("send_recv"))
+    return fixed_ms + moving_ms + knee * xp.sqrt(fixed_ms * moving_ms + 1e-12)
