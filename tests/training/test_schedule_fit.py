@@ -1,16 +1,20 @@
 """The runs here are made up from a known schedule, so that the right answer is known."""
 
 import functools
+import json
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 from parallel_models import schedule_with
+from toy_measurements import toy_row
 
 import gpucast
 from gpucast.dataset.language_models import decoder_recipe, training_workload
 from gpucast.dataset.measurement import Measurement
-from gpucast.gnn.checkpoint import load_checkpoint, save_checkpoint
+from gpucast.dataset.rows import to_row
+from gpucast.gnn.checkpoint import PACKAGED, load_checkpoint, save_checkpoint
 from gpucast.gnn.intervals import ranges
 from gpucast.graph.recipe import Recipe
 from gpucast.hardware.catalogue import find_device
@@ -132,3 +136,22 @@ def test_a_checkpoint_keeps_the_schedule(tmp_path):
     index.write_text(index.read_text().replace('"matmul_factor"', '"later_factor"', 1))
     with pytest.raises(gpucast.GpucastError, match="later_factor"):
         load_checkpoint(tmp_path)
+
+
+def test_train_fits_the_heads_on_given_networks_and_keeps_those_exactly(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(fit, "ITERATIONS", 5)
+    rows = [toy_row(2, "T4", gpus) for gpus in (1, 2, 16)]
+    (data := tmp_path / "runs.jsonl").write_text("".join(json.dumps(to_row(each)) + "\n" for each in rows))
+    code, _, error = cli("train", "--networks", PACKAGED, "--data", data, "--out", tmp_path / "out")
+    assert code == 0, error
+    before, after = load_checkpoint(), load_checkpoint(tmp_path / "out")
+    for old, new in zip(before.ensemble.members, after.ensemble.members, strict=True):
+        assert all((old.weights[name] == new.weights[name]).all() for name in old.weights)
+    assert after.overhead == before.overhead
+    assert max(after.schedule.measured.values()) == 16
+
+
+def test_train_refuses_calibrated_networks(cli, tmp_path):
+    code, _, error = cli("train", "--networks", Path(__file__).parents[1] / "compat/calibrated-v2", "--out", tmp_path)
+    assert code == 2
+    assert "is calibrated" in error
