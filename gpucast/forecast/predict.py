@@ -24,6 +24,7 @@ def predict(
     seq_len: int | None = None,
     batch_dim: int | None = None,
     head: str | None = None,
+    steps: int | None = None,
     attention: str | None = None,
     mode: Mode = "infer",
     precision: PrecisionName = "fp32",
@@ -70,6 +71,8 @@ def predict(
         batch_dim: Which dimension of the first example input is the batch. By default, as the model uses it.
         head: The head of a Hugging Face config's model: "none", a task such as "sequence-classification", or the
             name of a class of transformers. By default the config's own.
+        steps: The denoising steps of a diffusion pipeline. The step is then a batch of whole images, with text
+            encoders, guidance and VAE. By default it is one pass of the denoiser.
         attention: "fused" (or "sdpa", "flash") runs a fused kernel, and "explicit" (or "eager") stores the matrix of
             scores. By default a module runs as it is set up, and a named model is fused if it can be.
         mode: "infer" is a forward pass. "train" adds the loss, the backward pass and the optimizer.

@@ -54,6 +54,8 @@ class Subject:
                 raise GpucastError("A module takes its shapes from args and kwargs, not from input, size or seq_len.")
             if sizes.get("head") is not None:
                 raise GpucastError("A module comes with its own head. head is for a Hugging Face config.")
+            if sizes.get("steps") is not None:
+                raise GpucastError("A module is priced as it runs. steps is for the config of a diffusion model.")
         elif not isinstance(model, str):
             raise GpucastError(f"model must be a name or a torch.nn.Module, not a {type(model).__name__}.")
         elif has_inputs:

@@ -105,9 +105,11 @@ def example_batch(recipe: Recipe) -> int:
 def _capture(recipe: Recipe, workload: Workload, scalable: bool, backend: Backend) -> Graph:
     from gpucast.graph.models.load import load_example
     from gpucast.graph.trace.capture import capture
+    from gpucast.graph.transforms.repeat import repeated
 
     example = load_example(recipe, workload.batch, workload.mode == "train")
-    return capture(example, workload, scalable, backend)
+    graph = capture(example, workload, scalable, backend)
+    return repeated(graph, "step", recipe.steps) if recipe.steps else graph
 
 
 def _disk_key(recipe: Recipe, workload: Workload) -> str:

@@ -14,6 +14,7 @@ FastNorm = Literal["none", "group", "all"]
 
 MAX_SIZE = 2**16
 MAX_SEQ_LEN = 2**24
+MAX_STEPS = 200
 
 _ATTENTION_ALIASES = {"sdpa": "fused", "flash": "fused", "eager": "explicit"}
 
@@ -51,6 +52,12 @@ class Recipe:
         None,
         "A Hugging Face model's head: none, a task such as sequence-classification, or a class. Default: its config's.",
         affects="model",
+    )
+    steps: int | None = keyword(
+        None,
+        "Denoising steps, to price a diffusion pipeline's whole image. Default: one pass of the denoiser.",
+        affects="model",
+        most=MAX_STEPS,
     )
     config: str = "{}"  # a JSON object with sorted keys: constructor arguments or config fields
     attention: str = keyword(

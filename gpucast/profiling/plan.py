@@ -44,6 +44,7 @@ _TAKEN_BY = {
     "size": {*_VISION, "hf", "transformers"},
     "seq_len": {"hf", "transformers"},
     "head": {"hf", "transformers"},
+    "steps": {"hf"},
     "input": {"factory"},
     "batch_dim": {"factory"},
 }

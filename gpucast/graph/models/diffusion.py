@@ -103,8 +103,8 @@ def example(model: Any, recipe: Recipe, batch: int, device: str) -> Example:
 
     text = f" with {tokens:,} tokens of text" if tokens else ""
     warnings = [
-        f"The step is one pass of the denoiser{text}, without the text encoder and the VAE. An image takes many such "
-        "steps, and classifier-free guidance doubles the batch."
+        f"The step is one pass of the denoiser{text}, without the text encoder and the VAE. Give steps for a whole "
+        "image."
     ]
     if recipe.seq_len and not tokens:
         warnings.append(f"{recipe.model} takes no text, so seq_len has no effect.")

@@ -56,6 +56,11 @@ def _example(recipe: Recipe, batch: int, device: str, training: bool, build: Cal
     library, name = split_name(recipe.model)
     if recipe.head and library not in ("hf", "transformers"):
         raise GpucastError(f"head is for the config of a Hugging Face model, and {recipe.model} is none.")
+    is_denoiser = library == "hf" and "model_type" not in read_config(name)
+    if recipe.steps and not is_denoiser:
+        raise GpucastError(f"steps is for the config of a diffusion model, and {recipe.model} is none.")
+    if recipe.steps and training:
+        raise GpucastError("steps is for making images. A training step has one pass of the denoiser, so leave it out.")
     if library == "factory":
         if recipe.size or recipe.seq_len:
             raise GpucastError("size and seq_len are for named models. A factory's inputs set its sizes.")
@@ -67,8 +72,8 @@ def _example(recipe: Recipe, batch: int, device: str, training: bool, build: Cal
         raise GpucastError(f"batch_dim is for a module or a factory. The inputs of {recipe.model} lead with the batch.")
     if library == "op":
         raise GpucastError(f"{recipe.model} is one operator, not a model.")
-    if library == "hf" and "model_type" not in (fields := read_config(name)):
-        return _denoiser(recipe, fields | json.loads(recipe.config), batch, device, build)
+    if is_denoiser:
+        return _denoiser(recipe, read_config(name) | json.loads(recipe.config), batch, device, build)
     if library in ("hf", "transformers"):
         model, recipe = _transformer(recipe, device, build)
         from gpucast.graph.models import hf_inputs
@@ -104,7 +109,16 @@ def _denoiser(recipe: Recipe, fields: dict[str, Any], batch: int, device: str, b
 
         plain = Recipe(model=recipe.model, config=json.dumps(fields))
         model = build(diffusion.build, fields["_class_name"], plain, device, large=True)
-    return diffusion.example(model, recipe, batch, device)
+        one_pass = diffusion.example(model, recipe, batch, device)
+        if not recipe.steps:
+            return one_pass
+        from gpucast.graph.models.diffusion_pipeline import build_part, whole_image
+
+        # A capture traces one step, and repeats its nodes.
+        steps = 1 if device == "meta" else recipe.steps
+        return whole_image(
+            one_pass, steps, lambda name: build(build_part, name, Recipe(model=name), device, large=True)
+        )
 
 
 def _build(builder: Callable[..., nn.Module], name: str, recipe: Recipe, device: str, large: bool = False) -> nn.Module:
@@ -119,4 +133,4 @@ def _build(builder: Callable[..., nn.Module], name: str, recipe: Recipe, device:
         raise GpucastError(f"Cannot build {recipe.model}{size}: {describe_error(error)}") from error
 
 
-_build_once = functools.lru_cache(maxsize=4)(_build)
+_build_once = functools.lru_cache(maxsize=5)(_build)  # as many as a diffusion pipeline has parts

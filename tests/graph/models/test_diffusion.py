@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -6,8 +7,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from gpucast.errors import GpucastError
 from gpucast.graph.build import build_graph
+from gpucast.graph.memory import Lifetimes
 from gpucast.graph.models.load import load_model
 from gpucast.graph.recipe import Recipe
+from gpucast.graph.trace.capture import capture_module
+from gpucast.graph.transforms.repeat import repeated
 from gpucast.workload import Workload
 
 pytest.importorskip("diffusers")
@@ -88,11 +92,59 @@ def test_stable_diffusion_has_its_published_size_and_can_be_fine_tuned(tmp_path)
     assert "one pass of the denoiser with 77 tokens" in graph.warnings[0]
 
 
+@pytest.mark.parametrize(("name", "size"), [("ddpm", 8), ("dit", 32)])
+def test_a_whole_image_has_the_flops_of_a_real_loop(tmp_path, name, size):
+    recipe = recipe_of(tmp_path, name, size=size, steps=3, config='{"in_channels": 4}' if name == "dit" else "{}")
+    model, _, inputs = load_model(recipe, 2, "cpu")
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        assert model(**inputs).shape == (2, 3, size, size)
+    assert build_graph(recipe, Workload()).forward_flops(2) == counter.get_total_flops()
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "encoders", "passes"),
+    [
+        ("sdxl", {"cross_attention_dim": 768}, 123_060_480, 2),
+        ("flux", {"in_channels": 16}, 123_060_480 + 4_762_310_656, 1),
+    ],
+)
+def test_a_whole_image_holds_every_part_and_a_step_costs_its_guided_passes(tmp_path, name, fields, encoders, passes):
+    recipe, half = recipe_of(tmp_path, name, size=64, config=json.dumps(fields)), Workload(precision="fp16")
+    alone, short, long = (build_graph(replace(recipe, steps=steps), half) for steps in (None, 1, 5))
+    assert long.parameters == alone.parameters + encoders + 83_653_863
+    assert long.forward_flops(3) - short.forward_flops(3) == 4 * alone.forward_flops(3 * passes)
+    assert Lifetimes(long).peak(3).allocated_bytes == Lifetimes(short).peak(3).allocated_bytes > 2 * long.parameters
+    decoder = {long.kernels[node.kernel].dtype for node in long.nodes if node.module == "vae.decoder.conv_out"}
+    assert decoder == {"float32" if name == "sdxl" else "float16"}
+
+
+def test_a_repeated_module_has_the_kernels_and_the_peak_of_a_traced_loop():
+    def graph_of(times):
+        step = torch.nn.Sequential(torch.nn.Linear(8, 64), torch.nn.Tanh(), torch.nn.Linear(64, 8))
+        model = torch.nn.Sequential(torch.nn.Linear(4, 8), *[step] * times, torch.nn.Linear(8, 512))
+        return capture_module(model, (torch.zeros(32, 4),), {}, Workload(batch=32))
+
+    graphs = repeated(graph_of(1), "1", 4), graph_of(4)
+    ours, traced = ([graph.kernels[node.kernel] for node in graph.nodes] for graph in graphs)
+    assert ours == traced
+    assert Lifetimes(graphs[0]).peak(32) == Lifetimes(graphs[1]).peak(32)
+
+
+@pytest.mark.parametrize(
+    ("model", "mode", "message"), [("resnet18", "infer", "config of a diffusion model"), ("", "train", "making images")]
+)
+def test_steps_are_only_for_making_images(tmp_path, model, mode, message):
+    recipe = recipe_of(tmp_path, "ddpm", steps=2)
+    with pytest.raises(GpucastError, match=message):
+        build_graph(replace(recipe, model=model or recipe.model), Workload(mode=mode))
+
+
 @pytest.mark.parametrize(
     ("name", "keywords", "message"),
     [
         ("AutoencoderKL", {}, "cannot make up inputs for 'AutoencoderKL'"),
         ("flux", {"size": 100}, "multiple of 16"),
+        ("sana", {"steps": 2}, "does not know the text encoder and the VAE"),
         ("flux", {"head": "none"}, "no head"),
         ("flux", {"config": '{"num_layers": 1000000}'}, "num_layers"),
     ],
