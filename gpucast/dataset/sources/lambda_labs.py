@@ -1,10 +1,11 @@
-"""Lambda's training benchmark: ResNet-50 and BERT on 1 to 16 GPUs of one node, in three generations of tables."""
+"""Lambda's training benchmark: five kinds of network on 1 to 16 GPUs of one node, in three generations of tables."""
 
 import csv
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from gpucast.dataset import zoo
 from gpucast.dataset.fetch import PinnedFile
 from gpucast.dataset.language_models import BERT_LARGE, bert_recipe
 from gpucast.dataset.measurement import Measurement
@@ -13,13 +14,29 @@ from gpucast.graph.recipe import Recipe
 from gpucast.hardware.catalogue import find_device
 from gpucast.hardware.device import Device
 from gpucast.hardware.links import find_link
-from gpucast.workload import PrecisionName, Timing, Workload
+from gpucast.workload import Optimizer, PrecisionName, Timing, Workload
 
-# The other columns are NVIDIA's own networks, which no library builds.
-_RECIPES = {
-    "resnet50": Recipe(model="torchvision:resnet50", size=224),
-    "bert_base_squad": bert_recipe(),
-    "bert_large_squad": bert_recipe(**BERT_LARGE),
+
+class _Benchmark(NamedTuple):
+    recipe: Recipe
+    optimizer: Optimizer = "adam"
+    items_per_sample: int = 1  # of what its rate counts: tokens, or values of audio
+
+
+def _transformer_xl(tokens: int, **sizes: float) -> _Benchmark:
+    return _Benchmark(zoo.recipe("transformer_xl", tokens=tokens, **sizes), items_per_sample=tokens)
+
+
+# The shapes of GNMT, Tacotron 2 and Mask R-CNN depend on their data, and NCF's rates on several GPUs are impossible.
+_BENCHMARKS = {
+    "resnet50": _Benchmark(Recipe(model="torchvision:resnet50", size=224), "sgd"),
+    "bert_base_squad": _Benchmark(bert_recipe()),
+    "bert_large_squad": _Benchmark(bert_recipe(**BERT_LARGE)),
+    "ssd": _Benchmark(zoo.recipe("ssd300"), "sgd"),
+    "waveglow": _Benchmark(zoo.recipe("waveglow"), items_per_sample=8000),
+    # It ran LAMB, which moves about as many bytes as Adam.
+    "transformerxlbase": _transformer_xl(192, layers=16, width=512, heads=8, attention_dropout=0),
+    "transformerxllarge": _transformer_xl(256, layers=18, width=1024, heads=16, attention_dropout=0.2),
 }
 _V0_COMMIT = "2c0af45b4869fa867e0fe5dfa0416463c58238f2"
 
@@ -47,12 +64,12 @@ _V2_NAME = re.compile(r"(?P<owner>.+)_(?P<gpus>\d+)x(?P<gpu>[A-Z]+\d+_\d+GB(?:_S
 # Named SXM, but their system files show H200 NVL cards.
 _H200_NVL_OWNERS = ("ASUS", "LENNOVO", "SMC")
 
-# v2 has no batch table. These are the batches per GPU in its run logs, for the columns of _RECIPES.
+# v2 has no batch table. These are the batches per GPU in its run logs, for the first five of _BENCHMARKS.
 _V2_BATCHES = {
-    "H100": {"fp32": (640, 172, 64), "fp16": (1280, 320, 112)},
-    "H200": {"fp32": (1280, 296, 96), "fp16": (2560, 592, 192)},
-    "B200": {"fp32": (1664, 384, 128), "fp16": (3328, 768, 256)},
-    "LambdaOD_1x_1xGH200_96GB": {"fp32": (720, 208, 80), "fp16": (1360, 384, 152)},
+    "H100": {"fp32": (640, 172, 64, 256, 32), "fp16": (1280, 320, 112, 448, 48)},
+    "H200": {"fp32": (1280, 296, 96, 512, 64), "fp16": (2560, 592, 192, 896, 96)},
+    "B200": {"fp32": (1664, 384, 128, 640, 88), "fp16": (3328, 768, 256, 1152, 128)},
+    "LambdaOD_1x_1xGH200_96GB": {"fp32": (720, 208, 80, 272, 32), "fp16": (1360, 384, 152, 480, 48)},
 }
 # The logs of this row contradict the batch table.
 _P3_8XLARGE_RESNET_BATCH = {"fp32": 1184, "fp16": 2384}
@@ -94,7 +111,7 @@ def read(files: list[PinnedFile]) -> Iterator[Measurement | LeftOut]:
             # A rented machine that never ran on one GPU is compared with Lambda's own run of that GPU.
             if (machine.owner, machine.device) not in timed_alone and ("", machine.device) in timed_alone:
                 machine = machine._replace(owner="")
-            for column in _RECIPES:
+            for column in filter(table[machine.row].get, _BENCHMARKS):
                 batch = _global_batch(machine, match[2], column, batches)
                 rate = float(table[machine.row][column])
                 flaw = _flaw(machine, match[2], column, batch, rate)
@@ -123,7 +140,7 @@ def _machine(version: str, row: str) -> _Machine:
 def _global_batch(machine: _Machine, table: str, column: str, batches: dict[str, dict[str, str]]) -> int:
     if machine.version == "v2":
         own = (key for key in _V2_BATCHES if machine.row.startswith(key) or machine.device.name.startswith(key))
-        return _V2_BATCHES[next(own, "H100")][table][list(_RECIPES).index(column)] * machine.gpus
+        return _V2_BATCHES[next(own, "H100")][table][list(_BENCHMARKS).index(column)] * machine.gpus
     if (machine.row, column) == ("p3.8xlarge", "resnet50"):
         return _P3_8XLARGE_RESNET_BATCH[table]
     return int(float(batches[machine.row][column]))
@@ -132,34 +149,36 @@ def _global_batch(machine: _Machine, table: str, column: str, batches: dict[str,
 def _flaw(machine: _Machine, table: str, column: str, global_batch: int, rate: float) -> str | None:
     if rate == 0:
         return "failed run"
+    if global_batch == 0:
+        return "no batch is given"
     if machine.row.endswith("_bk"):
         return "repeats another row's host"
     if machine.version == "v0":
         if machine.row in _V0_UNSOUND_ROWS:
             return "disagrees with its logs"
+        if column == "waveglow":
+            return "the precision of v0's WaveGlow is not known"
         if (table, column, machine.device.name) == ("fp16", "bert_large_squad", "RTX-2080-Ti") and machine.gpus > 1:
             return "ran on one GPU by mistake"
         inflated = machine.row in _V0_INFLATED_CELLS.get((table, column), ())
     else:
-        inflated = column != "resnet50" and global_batch > _LARGEST_SOUND_BERT_BATCH
+        inflated = column.startswith("bert") and global_batch > _LARGEST_SOUND_BERT_BATCH
     if inflated:
         return "rate inflated by an early stop"
     return "rate too small for a whole number" if rate < 10 else None
 
 
 def _measurement(machine: _Machine, table: str, column: str, global_batch: int, rate: float) -> Measurement:
-    resnet = column == "resnet50"
-    precision = _precision(machine, table, resnet)
-    loader = resnet and _reads_images(machine)
+    benchmark, precision = _BENCHMARKS[column], _precision(machine, table, column)
     return Measurement(
         source="lambda",
         system=" ".join(filter(None, (machine.version, machine.owner, machine.device.name))),
-        recipe=_RECIPES[column],
+        recipe=benchmark.recipe,
         workload=Workload(
             batch=global_batch // machine.gpus,
             mode="train",
             precision=precision,
-            optimizer="sgd" if resnet else "adam",
+            optimizer=benchmark.optimizer,
             gpus=machine.gpus,
             gpus_per_node=max(machine.gpus, 8),
             link=_link(machine),
@@ -167,20 +186,21 @@ def _measurement(machine: _Machine, table: str, column: str, global_batch: int, 
         device=machine.device,
         timing=Timing(
             torch_version=_torch_version(machine),
-            upload="none" if resnet else "pageable",
-            loader=loader,
-            grad_scaler=precision == "amp-fp16" or (precision == "fp16" and not resnet),
+            upload="pageable" if column.startswith("bert") else "none",
+            loader=column == "resnet50" and _reads_images(machine),
+            grad_scaler=precision == "amp-fp16" or (precision == "fp16" and column != "resnet50"),
         ),
         table=f"{machine.version}-{table}",
-        latency_ms=1000 * global_batch / (rate + 0.5),  # cells were cut down to whole numbers
+        latency_ms=1000 * global_batch * benchmark.items_per_sample / (rate + 0.5),  # cells were cut to whole numbers
     )
 
 
-def _precision(machine: _Machine, table: str, resnet: bool) -> PrecisionName:
-    if table == "fp32":
+def _precision(machine: _Machine, table: str, column: str) -> PrecisionName:
+    if table == "fp32" or column == "waveglow":  # whose script ignores the flag that asks for fp16
         return "tf32" if machine.device.tf32_tflops else "fp32"  # the containers turn TF32 on for matmuls too
-    autocast = resnet and (machine.version != "v0" or machine.device.name in ("RTX-A4000", "RTX-A4500"))
-    return "amp-fp16" if autocast else "fp16"  # BERT runs under apex O2, which casts the model
+    if column == "resnet50":
+        return "amp-fp16" if machine.version != "v0" or machine.device.name in ("RTX-A4000", "RTX-A4500") else "fp16"
+    return "amp-fp16" if column == "ssd" else "fp16"  # the transformers run under apex O2, which casts the model
 
 
 def _link(machine: _Machine) -> str | None:

@@ -1,18 +1,20 @@
-"""Mila's milabench: training steps and device memory over sweeps of the batch, on four data-centre GPUs."""
+"""Mila's milabench: training steps on six data-centre GPUs, with sweeps of the batch and device memory on four."""
 
 import json
-from collections.abc import Iterator
+import statistics
 from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any
 
 import yaml
 
+from gpucast.dataset import zoo
 from gpucast.dataset.fetch import PinnedFile
 from gpucast.dataset.measurement import Measurement
-from gpucast.dataset.source import LeftOut, Source
+from gpucast.dataset.source import LeftOut, Rows, Source
 from gpucast.graph.recipe import Recipe
 from gpucast.hardware.catalogue import find_device
+from gpucast.hardware.device import Device
 from gpucast.workload import Optimizer, PrecisionName, Timing, Workload
 
 # By file: the device, and the memory in MiB that its driver reports. That the H100 is the SXM part is inferred.
@@ -77,51 +79,88 @@ _BENCHMARKS = {
         _step("adam"),
     ),
     "whisper": (_transformer("whisper", "WhisperForAudioClassification", _WHISPER_TINY), _step("adam")),
+    "lightning": (Recipe(model="torchvision:resnet152", size=224), _step("adam", "amp-bf16")),
+    "diffusion-single": (zoo.recipe("stable_diffusion_2"), _step("adamw", "amp-bf16")),
+    "resnet152": (Recipe(model="timm:resnet152", size=224), _step("sgd")),
 }
+# The first builds its batch with a float32 pass, which doubles its memory. Some readings of the others missed the run.
+_WITHOUT_MEMORY = ("resnet50-noio", "lightning", "diffusion-single")
+# The A100's report has no batches. These are from the logs beside it, and that of focalnet is timm's default.
+_A100_BATCHES = {
+    **{f"{model}-{suffix}": batch for model, batch in (("bert", 32), ("convnext_large", 128)) for suffix in _SUFFIXES},
+    **{"reformer": 64, "whisper": 64, "regnet_y_128gf": 64, "t5": 16, "focalnet": 128},
+    **{"resnet50-noio": 256, "lightning": 256, "diffusion-single": 32},
+}
+_WAITS = "the loader sets the time, and there is no memory to go by"
+_NO_MODEL = "a multi-GPU benchmark, or a model of no library"
 
 
-def read(files: list[PinnedFile]) -> Iterator[Measurement | LeftOut]:
+def read(files: list[PinnedFile]) -> Rows:
+    readers = {".yaml": _read_sweeps, ".md": _read_a100_report, ".data": _read_mi250_log}
     for file in files:
-        benchmarks = yaml.safe_load(file.path.read_bytes())
-        benchmarks.pop("version", None)
-        for key, benchmark in benchmarks.items():
-            observations = (benchmark or {}).get("observations", [])
-            if key in _BENCHMARKS:
-                yield from (_measurement(PurePosixPath(file.name).stem, key, seen) for seen in observations)
-            else:
-                yield LeftOut("a multi-GPU benchmark, or a model of no library", len(observations))
+        yield from readers[PurePosixPath(file.name).suffix](file)
 
 
-def _measurement(gpu: str, key: str, seen: dict[str, Any]) -> Measurement | LeftOut:
-    name, capacity_mib = _DEVICES[gpu]
-    device = find_device(name)
+def _read_sweeps(file: PinnedFile) -> Rows:
+    name, capacity_mib = _DEVICES[PurePosixPath(file.name).stem]
+    benchmarks = yaml.safe_load(file.path.read_bytes())
+    benchmarks.pop("version", None)
+    for key, benchmark in benchmarks.items():
+        observations = (benchmark or {}).get("observations", [])
+        if key not in _BENCHMARKS:
+            yield LeftOut(_NO_MODEL, len(observations))
+            continue
+        for seen in observations:
+            # The runs record no version. This one was pinned at the time.
+            row = _measurement(find_device(name), "2.6.0", key, seen["batch_size"], seen["perf"])
+            memory_mib = int(seen["memory"].removesuffix(" MiB"))
+            if key not in _WITHOUT_MEMORY and memory_mib <= _CLIPPED_ABOVE * capacity_mib:
+                row = replace(row, peak_device_bytes=memory_mib * 2**20)
+            has_label = row.latency_ms or row.peak_device_bytes
+            yield row if has_label else LeftOut(_WAITS)
+
+
+def _read_a100_report(file: PinnedFile) -> Rows:
+    _, *lines = (line.split("|") for line in file.path.read_text("utf-8").splitlines() if "|" in line)
+    for key, rate in ((cells[0].strip(), float(cells[4])) for cells in lines):
+        if key in _A100_BATCHES:
+            yield _measurement(find_device("A100-PCIe-80GB"), "2.4.0", key, _A100_BATCHES[key], rate)
+        else:
+            yield LeftOut(_WAITS if key == "resnet50" else _NO_MODEL)
+
+
+def _read_mi250_log(file: PinnedFile) -> Rows:
+    events = [json.loads(line) for line in file.path.read_text("utf-8").splitlines()]
+    command = next(event["data"]["command"] for event in events if event["event"] == "start")
+    rates = [event["data"]["rate"] for event in events if event["event"] == "data" and "rate" in event["data"]]
+    key, batch = PurePosixPath(file.name).name.partition(".")[0], int(command[command.index("--batch-size") + 1])
+    row = _measurement(find_device("MI250-GCD"), "2.0.1", key, batch, statistics.median(rates))
+    if row.recipe.model.startswith("transformers:"):  # which had no fused attention yet
+        row = replace(row, recipe=replace(row.recipe, attention="explicit"))
+    yield row if row.latency_ms else LeftOut(_WAITS)
+
+
+def _measurement(device: Device, torch_version: str, key: str, batch: int, samples_per_s: float) -> Measurement:
     recipe, workload = _BENCHMARKS[key]
     if device.vendor == "AMD" and workload.precision == "tf32":
         workload = replace(workload, precision="fp32-strict")  # the switch had no effect there
-    memory_mib = int(seen["memory"].removesuffix(" MiB"))
-    # resnet50 waits for its loader. resnet50-noio builds its batch with a float32 pass, which doubles its memory.
-    has_time = key != "resnet50"
-    has_memory = key != "resnet50-noio" and memory_mib <= _CLIPPED_ABOVE * capacity_mib
-    if not has_time and not has_memory:
-        return LeftOut("the loader sets the time, and the card clips the memory")
     loads = key != "resnet50-noio"
     return Measurement(
         source=SOURCE.name,
         system=device.name,
         recipe=recipe,
-        workload=replace(workload, batch=seen["batch_size"]),
+        workload=replace(workload, batch=batch),
         device=device,
         timing=Timing(
-            torch_version="2.6.0",  # as pinned at the time; the runs record none
-            cudnn_benchmark=key == "focalnet",
+            torch_version=torch_version,
+            cudnn_benchmark=recipe.model.startswith("timm:"),
             upload="pinned" if loads else "none",
             loader=loads,
             grad_scaler=workload.precision == "amp-fp16",
             resident_gradients=recipe.model.startswith("transformers:"),
         ),
         table=key,
-        latency_ms=1000 * seen["batch_size"] / seen["perf"] if has_time else None,
-        peak_device_bytes=memory_mib * 2**20 if has_memory else None,
+        latency_ms=None if key == "resnet50" else 1000 * batch / samples_per_s,  # resnet50 waits for its loader
     )
 
 

@@ -10,7 +10,7 @@ from gpucast.dataset.fetch import fetch
 from gpucast.dataset.load import load_collectives
 from gpucast.dataset.measurement import Measurement
 from gpucast.dataset.pairing import single_gpu_ms
-from gpucast.dataset.sources import elasticflow, hkbu, lambda_labs, paik, sia
+from gpucast.dataset.sources import csc, elasticflow, hkbu, lambda_labs, paik, sia
 
 pytestmark = pytest.mark.usefixtures("mirror")
 
@@ -33,7 +33,8 @@ def select(module, gpu, model="", **workload):
 @pytest.mark.parametrize(
     ("module", "rows", "pairs", "linear_error"),
     [
-        (lambda_labs, 1296, 705, 11.6),
+        (lambda_labs, 2475, 1386, 7.5),
+        (csc, 113, 82, 8.0),
         (paik, 40, 18, 2.3),
         (sia, 7553, 7415, 54.8),
         (hkbu, 39, 36, 236.1),
@@ -53,6 +54,11 @@ def test_rows_and_the_error_of_linear_scaling(module, rows, pairs, linear_error)
         (lambda_labs, "RTX-A6000", "4096", {"gpus": 8, "batch": 18, "precision": "tf32"}, 808.99 * 178 / 178.5),
         (lambda_labs, "RTX-4090", "resnet50", {"gpus": 2, "batch": 224}, 328.69 * 1363 / 1363.5),
         (lambda_labs, "B200", "resnet50", {"gpus": 8, "batch": 1664}, 567.85 * 23443 / 23443.5),
+        (lambda_labs, "RTX-4090", "ssd", {"gpus": 1, "batch": 140, "precision": "amp-fp16"}, 140_000 / 379.5),
+        (lambda_labs, "RTX-4090", '"layers": 16', {"gpus": 1, "batch": 24, "precision": "fp16"}, 113.98),
+        (lambda_labs, "B200", "waveglow", {"gpus": 1, "batch": 128, "precision": "tf32"}, 1124.15),
+        (csc, "MI250X-GCD", "", {"gpus": 1, "precision": "fp32"}, 32_000 / 530.74),
+        (csc, "A100-SXM4-40GB", "", {"gpus": 8, "nodes": 2, "precision": "amp-fp16"}, 256_000 / 7765.45),
         (paik, "A100-SXM4-80GB", "vit_b_16", {"gpus": 8, "batch": 64, "precision": "amp-bf16"}, 75.09),
         (sia, "T4", "resnet50", {"gpus": 64, "nodes": 16, "batch": 200}, 1086.90),
         (sia, "RTX-2080-Ti", "bert", {"gpus": 16, "nodes": 2, "batch": 12}, 999.14),
@@ -73,7 +79,7 @@ def test_lambda_keeps_no_inflated_cell_and_no_host_address():
     rows = rows_of(lambda_labs)
     assert max(alone / row.latency_ms for row, alone in zip(rows, single_gpu_ms(rows), strict=True) if alone) < 1.25
     assert not [row.system for row in rows if "192-" in row.system]
-    assert len(select(lambda_labs, "H200-NVL")) == 12
+    assert len(select(lambda_labs, "H200-NVL", "resnet50")) == 6
 
 
 def test_sia_teaches_ratios_and_names_a_network_only_between_nodes():

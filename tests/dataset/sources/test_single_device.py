@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from operator_rows import find_operator
 
+from gpucast.dataset import zoo
 from gpucast.dataset.load import load_operators
 from gpucast.dataset.public import list_sources, load_source
 from gpucast.dataset.rows import to_row
@@ -34,7 +35,8 @@ def find(source, model, gpu, **wanted):
         ("kentaroy47", 985, 0),
         ("developer0hye", 309, 1),
         ("gpu-benchmark", 4_390, 64),
-        ("milabench", 890, 733),
+        ("milabench", 1_039, 637),
+        ("gpu-insights", 35, 123),
         ("neusight", 146, 3),
     ],
 )
@@ -50,6 +52,7 @@ RESNET, VIT, TV_RESNET, TV_VGG = (
     "torchvision:resnet50",
     "torchvision:vgg16",
 )
+DIFFUSION = f"{zoo.PREFIX}stable_diffusion_2"
 
 
 @pytest.mark.parametrize(
@@ -74,6 +77,11 @@ RESNET, VIT, TV_RESNET, TV_VGG = (
         ("milabench", "transformers:bert", "H100-SXM", {"batch": 16, "peak_device_bytes": 9895 * 2**20}, 44.485),
         ("milabench", "torchvision:convnext_large", "L40S", {"batch": 64, "precision": "amp-fp16"}, 216.523),
         ("milabench", TV_RESNET, "H200", {"batch": 256, "size": 244, "peak_device_bytes": None}, 52.585),
+        ("milabench", DIFFUSION, "H100-SXM", {"batch": 16, "peak_device_bytes": None}, 16_000 / 48.2),
+        ("milabench", DIFFUSION, "A100-PCIe-80GB", {"batch": 32}, 32_000 / 25.98),
+        ("milabench", "transformers:bert", "MI250-GCD", {"batch": 32, "attention": "explicit"}, 381.837),
+        ("gpu-insights", "torchvision:vit_b_16", "A100-SXM4-40GB", {"batch": 256, "precision": "amp-bf16"}, 197.951),
+        ("gpu-insights", f"{zoo.PREFIX}unet", "L40S", {"batch": 64, "precision": "tf32", "compile": True}, 472.848),
         ("neusight", "transformers:gpt2", "H100-SXM", {"batch": 4, "mode": "infer", "seq_len": 1024}, 215.032),
         ("neusight", "transformers:gpt2", "A100-SXM4-40GB", {"batch": 1, "gpus": 4, "strategy": "ddp"}, 452.300),
     ],
