@@ -31,8 +31,8 @@ def _attention(name: object) -> str:
 class Recipe:
     """A model by name, with what changes its graph.
 
-    Besides the forms that users type, `model` takes two that measurements need: `transformers:MODEL_TYPE`, a
-    default config changed by `config`, and `op:NAME`, one operator whose dimensions are in `config`.
+    Besides the forms that users type, `model` takes three that measurements need: `transformers:MODEL_TYPE` and
+    `diffusers:CLASS`, a default config changed by `config`, and `op:NAME`, one operator with its dimensions there.
     """
 
     model: str

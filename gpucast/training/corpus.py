@@ -39,7 +39,7 @@ _PARAMETER_TOLERANCE = 0.01
 # Sources give parameter counts in millions, to two decimals.
 _PARAMETER_ROUNDING = 5_000
 _MODELS_WORTH_A_POOL = 40
-_LIBRARY_PREFIXES = ("timm:", "torchvision:", "transformers:", "gpucast.graph.zoo:", zoo.PREFIX)
+_LIBRARY_PREFIXES = ("timm:", "torchvision:", "transformers:", "diffusers:", "gpucast.graph.zoo:", zoo.PREFIX)
 
 
 class GraphRequest(NamedTuple):

@@ -86,4 +86,9 @@ def _running_length(bins: list[float], counts: list[int]) -> int:
     return round(sum(share * length for share, length in zip(tokens, lengths, strict=True)) / sum(tokens))
 
 
-SOURCE = Source(name="ml-energy", repositories=("ml-energy/leaderboard",), read=read, holds="generation")
+SOURCE = Source(
+    name="ml-energy",
+    repositories=("ml-energy/leaderboard:*gpqa.json", "ml-energy/leaderboard:*-chat.json"),
+    read=read,
+    holds="generation",
+)

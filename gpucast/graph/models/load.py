@@ -56,7 +56,7 @@ def _example(recipe: Recipe, batch: int, device: str, training: bool, build: Cal
     library, name = split_name(recipe.model)
     if recipe.head and library not in ("hf", "transformers"):
         raise GpucastError(f"head is for the config of a Hugging Face model, and {recipe.model} is none.")
-    is_denoiser = library == "hf" and "model_type" not in read_config(name)
+    is_denoiser = library == "diffusers" or (library == "hf" and "model_type" not in read_config(name))
     if recipe.steps and not is_denoiser:
         raise GpucastError(f"steps is for the config of a diffusion model, and {recipe.model} is none.")
     if recipe.steps and training:
@@ -73,7 +73,8 @@ def _example(recipe: Recipe, batch: int, device: str, training: bool, build: Cal
     if library == "op":
         raise GpucastError(f"{recipe.model} is one operator, not a model.")
     if is_denoiser:
-        return _denoiser(recipe, read_config(name) | json.loads(recipe.config), batch, device, build)
+        fields = read_config(name) if library == "hf" else {"_class_name": name}
+        return _denoiser(recipe, fields | json.loads(recipe.config), batch, device, build)
     if library in ("hf", "transformers"):
         model, recipe = _transformer(recipe, device, build)
         from gpucast.graph.models import hf_inputs

@@ -15,8 +15,8 @@ from gpucast.graph.models.hf_config import config_path, read_config
 from gpucast.graph.recipe import MAX_SIZE, Recipe
 from gpucast.io.text import read_text
 
-Library = Literal["any", "timm", "torchvision", "hf", "transformers", "op", "factory"]
-_PREFIXES = ("timm", "torchvision", "hf", "transformers", "op")
+Library = Literal["any", "timm", "torchvision", "hf", "transformers", "diffusers", "op", "factory"]
+_PREFIXES = ("timm", "torchvision", "hf", "transformers", "diffusers", "op")
 # Measurements keep the name that they were stored with, which is also their key in the splits.
 _MOVED = {"gpucast.graph.zoo:cifar_resnet18": "gpucast.graph.models.torchvision_models:cifar_resnet18"}
 

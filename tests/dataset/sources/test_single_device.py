@@ -12,6 +12,7 @@ from gpucast.dataset.load import load_operators
 from gpucast.dataset.public import list_sources, load_source
 from gpucast.dataset.rows import to_row
 from gpucast.dataset.sources.neusight import load_published
+from gpucast.graph.models.load import load_example
 from gpucast.metrics import mape
 
 pytestmark = pytest.mark.usefixtures("mirror")
@@ -37,6 +38,7 @@ def find(source, model, gpu, **wanted):
         ("gpu-benchmark", 4_390, 64),
         ("milabench", 1_039, 637),
         ("gpu-insights", 35, 123),
+        ("ml-energy-diffusion", 98, 607),
         ("neusight", 146, 3),
     ],
 )
@@ -82,12 +84,31 @@ DIFFUSION = f"{zoo.PREFIX}stable_diffusion_2"
         ("milabench", "transformers:bert", "MI250-GCD", {"batch": 32, "attention": "explicit"}, 381.837),
         ("gpu-insights", "torchvision:vit_b_16", "A100-SXM4-40GB", {"batch": 256, "precision": "amp-bf16"}, 197.951),
         ("gpu-insights", f"{zoo.PREFIX}unet", "L40S", {"batch": 64, "precision": "tf32", "compile": True}, 472.848),
+        (
+            "ml-energy-diffusion",
+            "diffusers:UNet2DConditionModel",
+            "A100-SXM4-40GB",
+            {"batch": 4, "size": 1024},
+            10595.553,
+        ),
+        ("ml-energy-diffusion", "diffusers:FluxTransformer2DModel", "H100-SXM", {"batch": 1, "steps": 50}, 11639.200),
         ("neusight", "transformers:gpt2", "H100-SXM", {"batch": 4, "mode": "infer", "seq_len": 1024}, 215.032),
         ("neusight", "transformers:gpt2", "A100-SXM4-40GB", {"batch": 1, "gpus": 4, "strategy": "ddp"}, 452.300),
     ],
 )
 def test_spot_values(source, model, gpu, setting, latency_ms):
     assert pytest.approx(latency_ms, abs=0.001) in [row["latency_ms"] for row in find(source, model, gpu, **setting)]
+
+
+@pytest.mark.parametrize(
+    ("name", "billions"),
+    [("stable-diffusion-xl-base-1.0", 2.6), ("stable-diffusion-3.5-large", 8.1), ("PixArt-Sigma-XL-2-1024-MS", 0.6)],
+)
+def test_the_recalled_denoisers_have_their_published_sizes(name, billions):
+    pytest.importorskip("diffusers")
+    recipe = next(row.recipe for row in imported("ml-energy-diffusion").records() if row.table == name)
+    denoiser = load_example(recipe, 1, training=False).module.step.denoiser
+    assert round(sum(weight.numel() for weight in denoiser.parameters()) / 1e9, 1) == billions
 
 
 def test_only_the_newest_timm_files_are_reparameterized():
