@@ -11,6 +11,8 @@ from gpucast.dataset.fetch import PinnedFile
 from gpucast.dataset.measurement import Measurement
 from gpucast.graph.recipe import Recipe
 
+ZOO_PREFIX = "gpucast.graph.models.zoo:"
+
 # What was timed: steps of whole models, training steps of language models under frameworks such as Megatron,
 # generated tokens, single operators, or exchanges between GPUs. The one-GPU network learns from steps and operators.
 Holds = Literal["steps", "language-training", "generation", "operators", "collectives"]
@@ -48,6 +50,11 @@ class Source:
     def title(self) -> str:
         """The title differs for every source, where several may share a name."""
         return self.name if self.holds == "steps" else f"{self.name} {self.holds}"
+
+
+def zoo_recipe(factory: str, **arguments: float) -> Recipe:
+    """One of the models in `gpucast.graph.models.zoo`, with its arguments."""
+    return Recipe(model=ZOO_PREFIX + factory, config=json.dumps(arguments, sort_keys=True))
 
 
 def operator_recipe(operator: str, **config: Any) -> Recipe:

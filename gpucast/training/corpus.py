@@ -10,10 +10,10 @@ import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError
 
-from gpucast.dataset import zoo
 from gpucast.dataset.load import load_measurements, load_operators
 from gpucast.dataset.measurement import Measurement
 from gpucast.dataset.public import source_names
+from gpucast.dataset.source import ZOO_PREFIX
 from gpucast.dataset.splits import Run, split_runs
 from gpucast.errors import GpucastError
 from gpucast.gnn.config import Config
@@ -39,7 +39,7 @@ _PARAMETER_TOLERANCE = 0.01
 # Sources give parameter counts in millions, to two decimals.
 _PARAMETER_ROUNDING = 5_000
 _MODELS_WORTH_A_POOL = 40
-_LIBRARY_PREFIXES = ("timm:", "torchvision:", "transformers:", "diffusers:", "gpucast.graph.zoo:", zoo.PREFIX)
+_LIBRARY_PREFIXES = ("timm:", "torchvision:", "transformers:", "diffusers:", "gpucast.graph.zoo:", ZOO_PREFIX)
 
 
 class GraphRequest(NamedTuple):

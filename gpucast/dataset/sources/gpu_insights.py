@@ -5,17 +5,16 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from gpucast.dataset import zoo
 from gpucast.dataset.fetch import PinnedFile
 from gpucast.dataset.measurement import Measurement
-from gpucast.dataset.source import LeftOut, Source
+from gpucast.dataset.source import LeftOut, Source, zoo_recipe
 from gpucast.graph.recipe import Recipe
 from gpucast.hardware.catalogue import find_device
 from gpucast.workload import PrecisionName, Timing, Workload
 
 _RECIPES = {
     "vit": Recipe(model="torchvision:vit_b_16", size=224, config='{"num_classes": 10}'),
-    "unet": zoo.recipe("unet"),
+    "unet": zoo_recipe("unet"),
 }
 # A score is the rate times ten times the epochs. That these were the default 2 is inferred from the A100's peak.
 _SCORE_PER_SAMPLE_PER_S = 20

@@ -5,11 +5,10 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gpucast.dataset import zoo
 from gpucast.dataset.fetch import PinnedFile
 from gpucast.dataset.language_models import BERT_LARGE, bert_recipe
 from gpucast.dataset.measurement import Measurement
-from gpucast.dataset.source import LeftOut, Source
+from gpucast.dataset.source import LeftOut, Source, zoo_recipe
 from gpucast.graph.recipe import Recipe
 from gpucast.hardware.catalogue import find_device
 from gpucast.hardware.device import Device
@@ -24,7 +23,7 @@ class _Benchmark(NamedTuple):
 
 
 def _transformer_xl(tokens: int, **sizes: float) -> _Benchmark:
-    return _Benchmark(zoo.recipe("transformer_xl", tokens=tokens, **sizes), items_per_sample=tokens)
+    return _Benchmark(zoo_recipe("transformer_xl", tokens=tokens, **sizes), items_per_sample=tokens)
 
 
 # The shapes of GNMT, Tacotron 2 and Mask R-CNN depend on their data, and NCF's rates on several GPUs are impossible.
@@ -32,8 +31,8 @@ _BENCHMARKS = {
     "resnet50": _Benchmark(Recipe(model="torchvision:resnet50", size=224), "sgd"),
     "bert_base_squad": _Benchmark(bert_recipe()),
     "bert_large_squad": _Benchmark(bert_recipe(**BERT_LARGE)),
-    "ssd": _Benchmark(zoo.recipe("ssd300"), "sgd"),
-    "waveglow": _Benchmark(zoo.recipe("waveglow"), items_per_sample=8000),
+    "ssd": _Benchmark(zoo_recipe("ssd300"), "sgd"),
+    "waveglow": _Benchmark(zoo_recipe("waveglow"), items_per_sample=8000),
     # It ran LAMB, which moves about as many bytes as Adam.
     "transformerxlbase": _transformer_xl(192, layers=16, width=512, heads=8, attention_dropout=0),
     "transformerxllarge": _transformer_xl(256, layers=18, width=1024, heads=16, attention_dropout=0.2),

@@ -8,10 +8,9 @@ from typing import Any
 
 import yaml
 
-from gpucast.dataset import zoo
 from gpucast.dataset.fetch import PinnedFile
 from gpucast.dataset.measurement import Measurement
-from gpucast.dataset.source import LeftOut, Rows, Source
+from gpucast.dataset.source import LeftOut, Rows, Source, zoo_recipe
 from gpucast.graph.recipe import Recipe
 from gpucast.hardware.catalogue import find_device
 from gpucast.hardware.device import Device
@@ -80,7 +79,7 @@ _BENCHMARKS = {
     ),
     "whisper": (_transformer("whisper", "WhisperForAudioClassification", _WHISPER_TINY), _step("adam")),
     "lightning": (Recipe(model="torchvision:resnet152", size=224), _step("adam", "amp-bf16")),
-    "diffusion-single": (zoo.recipe("stable_diffusion_2"), _step("adamw", "amp-bf16")),
+    "diffusion-single": (zoo_recipe("stable_diffusion_2"), _step("adamw", "amp-bf16")),
     "resnet152": (Recipe(model="timm:resnet152", size=224), _step("sgd")),
 }
 # The first builds its batch with a float32 pass, which doubles its memory. Some readings of the others missed the run.

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from operator_rows import find_operator
 
-from gpucast.dataset import zoo
 from gpucast.dataset.load import load_operators
 from gpucast.dataset.public import list_sources, load_source
 from gpucast.dataset.rows import to_row
+from gpucast.dataset.source import ZOO_PREFIX
 from gpucast.dataset.sources.neusight import load_published
 from gpucast.graph.models.load import load_example
 from gpucast.metrics import mape
@@ -54,7 +54,7 @@ RESNET, VIT, TV_RESNET, TV_VGG = (
     "torchvision:resnet50",
     "torchvision:vgg16",
 )
-DIFFUSION = f"{zoo.PREFIX}stable_diffusion_2"
+DIFFUSION = f"{ZOO_PREFIX}stable_diffusion_2"
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ DIFFUSION = f"{zoo.PREFIX}stable_diffusion_2"
         ("milabench", DIFFUSION, "A100-PCIe-80GB", {"batch": 32}, 32_000 / 25.98),
         ("milabench", "transformers:bert", "MI250-GCD", {"batch": 32, "attention": "explicit"}, 381.837),
         ("gpu-insights", "torchvision:vit_b_16", "A100-SXM4-40GB", {"batch": 256, "precision": "amp-bf16"}, 197.951),
-        ("gpu-insights", f"{zoo.PREFIX}unet", "L40S", {"batch": 64, "precision": "tf32", "compile": True}, 472.848),
+        ("gpu-insights", f"{ZOO_PREFIX}unet", "L40S", {"batch": 64, "precision": "tf32", "compile": True}, 472.848),
         (
             "ml-energy-diffusion",
             "diffusers:UNet2DConditionModel",

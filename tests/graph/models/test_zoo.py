@@ -2,11 +2,11 @@
 
 import pytest
 
-from gpucast.dataset import zoo
+from gpucast.dataset.source import zoo_recipe
 from gpucast.graph.build import build_graph
 from gpucast.workload import Workload
 
-TRANSFORMER_XL = zoo.recipe("transformer_xl", layers=16, width=512, heads=8, tokens=192, attention_dropout=0)
+TRANSFORMER_XL = zoo_recipe("transformer_xl", layers=16, width=512, heads=8, tokens=192, attention_dropout=0)
 
 
 def train(recipe, precision):
@@ -14,7 +14,7 @@ def train(recipe, precision):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "millions"), [(zoo.recipe("unet"), 31.0), (zoo.recipe("ssd300"), 22.9), (zoo.recipe("waveglow"), 268.3)]
+    ("recipe", "millions"), [(zoo_recipe("unet"), 31.0), (zoo_recipe("ssd300"), 22.9), (zoo_recipe("waveglow"), 268.3)]
 )
 def test_one_graph_serves_every_batch(recipe, millions):
     graph = train(recipe, "amp-fp16")
@@ -31,5 +31,5 @@ def test_transformer_xl_attends_to_its_memory_and_scores_every_word():
 
 def test_stable_diffusion_2_is_its_unet_vae_and_text_encoder():
     pytest.importorskip("diffusers")
-    graph = train(zoo.recipe("stable_diffusion_2"), "amp-bf16")
+    graph = train(zoo_recipe("stable_diffusion_2"), "amp-bf16")
     assert graph.parameters == 865_910_724 + 83_653_863 + 340_387_840
