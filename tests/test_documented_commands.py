@@ -22,9 +22,8 @@ from toy_measurements import WIDTHS, toy_row
 
 from gpucast.cli.main import build_app
 from gpucast.dataset.rows import to_row
-from gpucast.forecast import suggest
 from gpucast.profiling import roofs
-from gpucast.training import pool
+from gpucast.training import pool, suggest
 
 CANNOT_RUN = {
     r"make demo": "It installs into .venv. Its commands are the README's, which run here.",

@@ -92,7 +92,7 @@ def test_a_hub_id_fetches_only_its_configs(tmp_path, monkeypatch):
     asked = []
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *a: asked.append(a) or tmp_path / "config.json")
     assert build_graph(Recipe(model="hf:someone/tiny"), Workload()).nodes
-    assert set(asked) == {("someone/tiny", "config.json")}
+    assert set(asked) == {("someone/tiny", "config.json"), ("someone/tiny", "hf_quant_config.json")}
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_: 1 / 0)
     with pytest.raises(GpucastError, match="Cannot get the config of 'someone/other'"):
         build_graph(Recipe(model="hf:someone/other"), Workload())
