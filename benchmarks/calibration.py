@@ -19,9 +19,9 @@ from pathlib import Path
 import numpy as np
 
 from gpucast.dataset.load import load_measurements
-from gpucast.gnn.checkpoint import load_checkpoint
 from gpucast.gnn.config import Config, evaluation_recipe
 from gpucast.metrics import mape
+from gpucast.predictor.checkpoint import load_checkpoint
 from gpucast.training.calibrate import calibrate
 from gpucast.training.corpus import Corpus, build_corpus, load_corpus
 from gpucast.training.runs import train

@@ -18,10 +18,10 @@ from pathlib import Path
 import torchvision
 
 from gpucast import GpucastError
-from gpucast.graph.models.load import load_example
-from gpucast.graph.models.names import list_image_models
-from gpucast.graph.recipe import Recipe
-from gpucast.graph.trace.capture import capture, capture_module
+from gpucast.capture.trace.capture import capture, capture_module
+from gpucast.models.load import load_example
+from gpucast.models.names import list_image_models
+from gpucast.models.recipe import Recipe
 from gpucast.workload import Workload
 
 TRANSFORMERS = """albert bart bert clip convnext deberta-v2 dinov2 distilbert falcon gemma2 gpt2 gpt_neox llama mistral

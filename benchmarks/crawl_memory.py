@@ -11,9 +11,9 @@ from pathlib import Path
 
 import gpucast
 from gpucast.dataset.load import load_measurements
-from gpucast.graph.models.architectures import spelt_out
-from gpucast.graph.models.names import split_name
 from gpucast.hardware.spec import spec_text
+from gpucast.models.architectures import spelt_out
+from gpucast.models.names import split_name
 from gpucast.schema import keywords_of
 
 PEAKS = ("peak_allocated_bytes", "peak_device_bytes")

@@ -15,10 +15,10 @@ from scipy.stats import kendalltau
 from torch import nn
 
 import gpucast
-from gpucast.graph.models.load import load_model
-from gpucast.graph.recipe import Recipe
-from gpucast.graph.trace.structural_copy import map_tensors
-from gpucast.graph.trace.training import training_loss
+from gpucast.capture.trace.structural_copy import map_tensors
+from gpucast.capture.trace.training import training_loss
+from gpucast.models.load import load_model
+from gpucast.models.recipe import Recipe
 from gpucast.profiling.inventory import take_inventory
 from gpucast.profiling.roofs import describe_device
 from gpucast.profiling.target import Target

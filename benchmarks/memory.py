@@ -14,10 +14,10 @@ import transformers
 from fsdp_tracker import tracked_peak
 
 from gpucast.dataset.load import load_measurements
-from gpucast.graph.build import build_graph
-from gpucast.graph.memory import Lifetimes
-from gpucast.graph.models.architectures import find_architecture
-from gpucast.parallel.memory import parallel_memory
+from gpucast.graph.lifetimes import Lifetimes
+from gpucast.models.architectures import find_architecture
+from gpucast.models.build import build_graph
+from gpucast.parallel.rank_memory import parallel_memory
 from gpucast.training.corpus import build_corpus
 from gpucast.training.overhead import fit_overhead, memory_cases
 from gpucast.workload import MAX_BATCH, Workload

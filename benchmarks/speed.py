@@ -23,10 +23,10 @@ import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
 import gpucast
+from gpucast.capture.trace import tracer
 from gpucast.dataset.load import BUILTIN, load_measurements
-from gpucast.gnn.checkpoint import load_checkpoint
-from gpucast.graph.models.architectures import find_architecture
-from gpucast.graph.trace import tracer
+from gpucast.models.architectures import find_architecture
+from gpucast.predictor.checkpoint import load_checkpoint
 from gpucast.training.corpus import build_corpus
 from gpucast.training.scoring import answer_rows
 

@@ -18,7 +18,7 @@ _HOMES = {
     "predict": "gpucast.forecast.predict",
     "predict_generation": "gpucast.forecast.predict_generation",
     "record": "gpucast.recorder.session",
-    "register_operator": "gpucast.graph.ops.registry",
+    "register_operator": "gpucast.capture.ops.registry",
     "sweep": "gpucast.forecast.sweep",
 }
 

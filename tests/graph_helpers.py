@@ -4,10 +4,10 @@ from collections import Counter
 
 from torch import nn
 
+from gpucast.capture.trace.batch_dims import inputs_batch
+from gpucast.capture.trace.capture import capture_module
+from gpucast.capture.trace.example import Example
 from gpucast.graph.backend import DEFAULT_BACKEND
-from gpucast.graph.trace.batch_dims import inputs_batch
-from gpucast.graph.trace.capture import capture_module
-from gpucast.graph.trace.example import Example
 from gpucast.workload import Workload
 
 

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import nn
 
+from gpucast.capture.trace.capture import capture_module
 from gpucast.factors import TYPICAL, Factors
 from gpucast.graph.times import StepTime
-from gpucast.graph.trace.capture import capture_module
 from gpucast.hardware.catalogue import find_device
 from gpucast.parallel.rank import RankStep
 from gpucast.parallel.schedule import FACTORS, Schedule

@@ -4,8 +4,8 @@ import functools
 import json
 from dataclasses import fields
 
-from gpucast.graph.build import build_graph
-from gpucast.graph.recipe import Recipe
+from gpucast.models.build import build_graph
+from gpucast.models.recipe import Recipe
 from gpucast.workload import Workload
 
 TOKENS = 48

@@ -11,9 +11,9 @@ import pytest
 from safetensors.numpy import load_file
 
 import gpucast
-from gpucast.gnn.checkpoint import load_checkpoint, save_checkpoint
 from gpucast.graph.cache import decode
 from gpucast.parallel.schedule import origins_of as origins_of_run
+from gpucast.predictor.checkpoint import load_checkpoint, save_checkpoint
 
 COMPAT = Path(__file__).parent / "compat"
 CASES = [json.loads(line) for path in sorted(COMPAT.glob("answers-v*.jsonl")) for line in path.read_text().splitlines()]
@@ -22,7 +22,7 @@ CASES = [json.loads(line) for path in sorted(COMPAT.glob("answers-v*.jsonl")) fo
 def answer(case, checkpoint, monkeypatch):
     version = case["checkpoint"].rpartition("-")[2]
     graph = decode((COMPAT / f"graphs-{version}" / f"{case['graph']}.json.z").read_bytes())
-    monkeypatch.setattr("gpucast.forecast.subject.build_graph", lambda *_, **__: graph)
+    monkeypatch.setattr("gpucast.forecast.traced_model.build_graph", lambda *_, **__: graph)
     # Version 1 assumed this node where a question named none.
     node = {"gpus_per_node": 8, "network": "infiniband-100g"} if version == "v1" else {}
     return gpucast.predict("stored", checkpoint=checkpoint, **node | case["question"])

@@ -10,8 +10,8 @@ from torch import nn
 
 from gpucast.dataset.measurement import Measurement
 from gpucast.dataset.source import operator_recipe
-from gpucast.graph.recipe import Recipe
 from gpucast.hardware.catalogue import find_device
+from gpucast.models.recipe import Recipe
 from gpucast.training.corpus import build_corpus
 from gpucast.workload import Workload
 

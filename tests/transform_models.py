@@ -7,7 +7,7 @@ from graph_helpers import graph_of
 from torch import nn
 from torch.nn import functional
 
-from gpucast.graph.memory import Lifetimes
+from gpucast.graph.lifetimes import Lifetimes
 
 HIDDEN, HEADS, TOKENS, VOCABULARY = 128, 4, 24, 1000
 BLOCK_WEIGHTS = (4 + 3 * 2) * HIDDEN**2

@@ -23,7 +23,7 @@ def operator_columns(operator: str, config: Mapping[str, Any], latency_ms: Any, 
     """Timings of `op:OPERATOR`, one row for each of `latency_ms`.
 
     Args:
-        operator: One of those in `gpucast.graph.ops.one_node`.
+        operator: One of those in `gpucast.capture.ops.one_node`.
         config: Its arguments, each a column or one value for every row.
         latency_ms: The times.
         keys: Other keys of the measurement, likewise. `source`, `system`, `gpu` and `table` are needed.

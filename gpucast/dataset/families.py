@@ -5,8 +5,8 @@ from functools import cache
 from pathlib import Path
 
 from gpucast.dataset.measurement import Measurement
-from gpucast.graph.recipe import Recipe
 from gpucast.io.settings import read_settings
+from gpucast.models.recipe import Recipe
 
 # torchvision's modules whose models timm defines under another module name. The others agree, or have no twin.
 _TIMM_TWINS = {

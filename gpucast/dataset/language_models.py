@@ -6,8 +6,8 @@ from typing import Any
 
 from gpucast.dataset.measurement import Measurement
 from gpucast.dataset.source import LeftOut
-from gpucast.graph.models.architectures import find_architecture
-from gpucast.graph.recipe import Attention, Recipe
+from gpucast.models.architectures import find_architecture
+from gpucast.models.recipe import Attention, Recipe
 from gpucast.workload import Workload
 
 BERT_LARGE: dict[str, Any] = {

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
 from gpucast.generation import Generation
-from gpucast.graph.recipe import Recipe
 from gpucast.hardware.device import Device
+from gpucast.models.recipe import Recipe
 from gpucast.workload import Timing, Workload
 
 MEASUREMENT_VERSION = 2

@@ -9,10 +9,10 @@ from typing import Any
 from gpucast.dataset.measurement import MEASUREMENT_VERSION, Measurement
 from gpucast.errors import GpucastError, check_version
 from gpucast.generation import Generation
-from gpucast.graph.recipe import Recipe
 from gpucast.hardware.catalogue import device_from_spec, find_device, known_device
 from gpucast.hardware.device import Device
 from gpucast.io.settings import check_keys
+from gpucast.models.recipe import Recipe
 from gpucast.schema import Keyword, Rule, rules_of
 from gpucast.workload import Timing, Workload
 

@@ -9,9 +9,9 @@ import pyarrow as pa
 
 from gpucast.dataset.fetch import PinnedFile
 from gpucast.dataset.measurement import Measurement
-from gpucast.graph.recipe import Recipe
+from gpucast.models.recipe import Recipe
 
-ZOO_PREFIX = "gpucast.graph.models.zoo:"
+ZOO_PREFIX = "gpucast.models.zoo:"
 
 # What was timed: steps of whole models, training steps of language models under frameworks such as Megatron,
 # generated tokens, single operators, or exchanges between GPUs. The one-GPU network learns from steps and operators.
@@ -53,10 +53,10 @@ class Source:
 
 
 def zoo_recipe(factory: str, **arguments: float) -> Recipe:
-    """One of the models in `gpucast.graph.models.zoo`, with its arguments."""
+    """One of the models in `gpucast.models.zoo`, with its arguments."""
     return Recipe(model=ZOO_PREFIX + factory, config=json.dumps(arguments, sort_keys=True))
 
 
 def operator_recipe(operator: str, **config: Any) -> Recipe:
-    """Return the recipe of an operator of `gpucast.graph.ops.one_node` with these arguments."""
+    """Return the recipe of an operator of `gpucast.capture.ops.one_node` with these arguments."""
     return Recipe(model=f"op:{operator}", config=json.dumps(config, sort_keys=True))

@@ -5,7 +5,7 @@ from functools import cache
 
 from gpucast.dataset.families import current_timm_name, timm_family
 from gpucast.dataset.source import LeftOut
-from gpucast.graph.recipe import Attention, FastNorm, Recipe
+from gpucast.models.recipe import Attention, FastNorm, Recipe
 
 NOT_IN_TIMM = LeftOut("the installed timm has no such model")
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from gpucast.dataset.measurement import Measurement
 from gpucast.dataset.timm_models import timm_recipe
 from gpucast.errors import GpucastError
-from gpucast.graph.recipe import Attention, Recipe
 from gpucast.hardware.device import Device
 from gpucast.io.tables import Row
+from gpucast.models.recipe import Attention, Recipe
 from gpucast.workload import Mode, PrecisionName, Timing, Workload
 
 # benchmark.py turns TF32 on, for matmuls too.

@@ -4,8 +4,8 @@ from functools import lru_cache
 from typing import Any
 
 from gpucast.forecast.request import Request
-from gpucast.graph.recipe import Recipe
 from gpucast.hardware.links import find_link, find_network, shown_name
+from gpucast.models.recipe import Recipe
 from gpucast.schema import keywords_of
 from gpucast.workload import Workload
 

@@ -4,11 +4,11 @@ import numpy as np
 
 from gpucast.forecast.phrases import figure_text
 from gpucast.forecast.request import Request
-from gpucast.gnn.intervals import Reasons
-from gpucast.gnn.scope import Scope, arithmetic, style
 from gpucast.graph.ir import Graph
 from gpucast.graph.times import StepTime
 from gpucast.hardware.device import Device
+from gpucast.predictor.intervals import Reasons
+from gpucast.predictor.scope import Scope, arithmetic, style
 from gpucast.workload import Workload
 
 _NOTABLE_SHARE = 0.15

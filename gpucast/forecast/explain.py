@@ -11,9 +11,9 @@ from gpucast.forecast.predict import predict
 from gpucast.forecast.prediction import Prediction
 from gpucast.forecast.remedy import remedied_forecast
 from gpucast.forecast.request import Request
-from gpucast.forecast.session import StepForecaster, open_session
-from gpucast.forecast.subject import Model
+from gpucast.forecast.step_forecaster import StepForecaster, open_session
 from gpucast.forecast.time_tree import step_tree, tree_rows
+from gpucast.forecast.traced_model import Model
 from gpucast.io.settings import check_keys
 from gpucast.recorder.tree import MAX_LEVELS
 from gpucast.schema import plain

@@ -3,12 +3,12 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from gpucast.gnn.overhead import convolves
-from gpucast.gnn.predictor import Predictor
 from gpucast.graph.ir import Graph
-from gpucast.graph.memory import Peak
+from gpucast.graph.lifetimes import Peak
 from gpucast.hardware.device import Device
-from gpucast.parallel.memory import RankMemory, batch_unit
+from gpucast.parallel.rank_memory import RankMemory, batch_unit
+from gpucast.predictor.overhead import convolves
+from gpucast.predictor.predictor import Predictor
 from gpucast.schema import cache_key
 from gpucast.workload import MAX_BATCH, Timing, Workload
 

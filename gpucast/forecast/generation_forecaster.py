@@ -9,13 +9,13 @@ from gpucast.forecast.choice import Choice
 from gpucast.forecast.generation_prediction import GenerationPrediction
 from gpucast.forecast.prices import price_per_hour
 from gpucast.forecast.request import Hardware, Request, check_agreement, make_generation_request
-from gpucast.forecast.subject import Model, Subject, is_module
+from gpucast.forecast.traced_model import Model, TracedModel, is_module
 from gpucast.generation import Generation
-from gpucast.gnn.generation import GenerationQuestion, TimedGeneration, time_generations
-from gpucast.gnn.predictor import Predictor
 from gpucast.gnn.setting import Setting
 from gpucast.graph.generation.attention import FP8
 from gpucast.graph.transforms.quantise import formats_text
+from gpucast.predictor.predictor import Predictor
+from gpucast.predictor.tokens import GenerationQuestion, TimedGeneration, time_generations
 from gpucast.serving.model import GenerativeModel
 from gpucast.serving.support import check_support
 
@@ -25,7 +25,7 @@ _LIMITS = {"host": "launch", "communication": "link"}  # as `predict` names them
 class GenerationForecaster:
     def __init__(self, model: Model, attention: str, predictor: Predictor, prices: Mapping[str, float]) -> None:
         """`prices` are those of `read_prices`, and may be empty."""
-        self.recipe, self.predictor, self.prices = Subject(model, attention=attention).recipe, predictor, prices
+        self.recipe, self.predictor, self.prices = TracedModel(model, attention=attention).recipe, predictor, prices
         self._model = GenerativeModel(self.recipe, model if is_module(model) else None)
 
     def request(self, hardware: Hardware, options: Mapping[str, Any], is_largest: bool = False) -> Request:

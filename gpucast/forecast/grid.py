@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from gpucast.errors import GpucastError
 from gpucast.forecast.choice import Choice, Row
 from gpucast.forecast.request import Hardware, Request, find_hardware, layer_names
-from gpucast.gnn.predictor import Predictor
 from gpucast.hardware.catalogue import find_device, list_devices
 from gpucast.hardware.links import find_link, find_network
+from gpucast.predictor.predictor import Predictor
 from gpucast.schema import Keyword, plain
 
 if TYPE_CHECKING:

@@ -16,12 +16,12 @@ from gpucast.forecast.prediction import Prediction
 from gpucast.forecast.prices import read_prices
 from gpucast.forecast.remedy import Remedy, remedies
 from gpucast.forecast.request import KEYWORDS, Request, divisors
-from gpucast.forecast.session import StepForecaster
-from gpucast.forecast.subject import MODEL_KEYWORDS, Model, Subject
+from gpucast.forecast.step_forecaster import StepForecaster
 from gpucast.forecast.sweep import step_choice
-from gpucast.gnn.checkpoint import load_checkpoint
+from gpucast.forecast.traced_model import MODEL_KEYWORDS, Model, TracedModel
 from gpucast.graph.transforms.tensor import tensor_degrees
 from gpucast.parallel.partition import most_stages
+from gpucast.predictor.checkpoint import load_checkpoint
 from gpucast.schema import plain
 from gpucast.workload import GLOBAL_BATCH, MAX_BATCH
 
@@ -94,9 +94,9 @@ def find_layouts(
         check_count("batch", batch, MAX_BATCH)
     samples = SAMPLES_PER_GPU * math.lcm(*counts) if global_batch is None else plain(global_batch)
     GLOBAL_BATCH.check(samples)
-    subject = Subject(model, **{name: options.pop(name) for name in MODEL_KEYWORDS if name in options})
+    traced = TracedModel(model, **{name: options.pop(name) for name in MODEL_KEYWORDS if name in options})
     read = {} if prices is None else read_prices(prices, [each.device for each in hardware])
-    forecaster, trains = StepForecaster(subject, predictor, read), options.setdefault("mode", "train") == "train"
+    forecaster, trains = StepForecaster(traced, predictor, read), options.setdefault("mode", "train") == "train"
 
     rows: list[Row] = []
     empty: list[_Search] = []

@@ -6,8 +6,8 @@ from typing import Any
 
 from gpucast.forecast.prediction import Prediction
 from gpucast.forecast.remedy import with_remedies
-from gpucast.forecast.session import open_session
-from gpucast.forecast.subject import Model
+from gpucast.forecast.step_forecaster import open_session
+from gpucast.forecast.traced_model import Model
 from gpucast.workload import Mode, Optimizer, PrecisionName, Recompute, Strategy, WeightFormat
 
 

@@ -14,10 +14,10 @@ from gpucast.forecast.grid import COUNTS, Grid, Progress, Table, check_values, c
 from gpucast.forecast.prices import read_prices
 from gpucast.forecast.remedy import with_remedies
 from gpucast.forecast.request import GENERATION_KEYWORDS
-from gpucast.forecast.subject import Model, is_module
 from gpucast.forecast.time_tree import token_tree, tree_rows
+from gpucast.forecast.traced_model import Model, is_module
 from gpucast.generation import CacheFormat, Engine
-from gpucast.gnn.checkpoint import load_checkpoint
+from gpucast.predictor.checkpoint import load_checkpoint
 from gpucast.recorder.tree import MAX_LEVELS, Part
 from gpucast.schema import keywords_of, plain
 

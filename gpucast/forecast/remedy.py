@@ -15,7 +15,7 @@ from gpucast.errors import GpucastError
 from gpucast.forecast.phrases import figure_text, keywords_text
 from gpucast.forecast.prediction import Prediction
 from gpucast.forecast.request import Request
-from gpucast.forecast.session import Forecast, StepForecaster
+from gpucast.forecast.step_forecaster import Forecast, StepForecaster
 from gpucast.graph.ir import Graph
 from gpucast.graph.transforms.tensor import tensor_degrees
 from gpucast.schema import Affects, keywords_of

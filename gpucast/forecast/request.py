@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 
 from gpucast.errors import GpucastError
 from gpucast.generation import Generation
-from gpucast.gnn.predictor import Predictor
 from gpucast.graph.quantisation import SIXTEEN_BITS
-from gpucast.graph.recipe import Recipe
 from gpucast.hardware.catalogue import find_device
 from gpucast.hardware.device import Device
 from gpucast.hardware.links import DEFAULT_NETWORK, is_network_name
 from gpucast.hardware.nodes import NodeType, known_instance, usual_node
+from gpucast.models.recipe import Recipe
+from gpucast.predictor.predictor import Predictor
 from gpucast.schema import check_keywords, keyword, keywords_of, plain
 from gpucast.workload import GLOBAL_BATCH, MAX_BATCH, PRECISIONS, Workload
 

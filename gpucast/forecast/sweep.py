@@ -14,10 +14,10 @@ from gpucast.forecast.predict import predict
 from gpucast.forecast.prediction import Prediction
 from gpucast.forecast.prices import read_prices
 from gpucast.forecast.request import KEYWORDS
-from gpucast.forecast.session import StepForecaster
-from gpucast.forecast.subject import MODEL_KEYWORDS, Model, Subject, is_module
-from gpucast.gnn.checkpoint import load_checkpoint
+from gpucast.forecast.step_forecaster import StepForecaster
+from gpucast.forecast.traced_model import MODEL_KEYWORDS, Model, TracedModel, is_module
 from gpucast.io.settings import check_keys
+from gpucast.predictor.checkpoint import load_checkpoint
 from gpucast.schema import keywords_of, plain
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ def run_sweep(
                 size = dict(zip(sizes, values, strict=True))
                 labels = {axis: value for axis, value in size.items() if axis in columns and value is not None}
                 try:
-                    yield labels | {"model": name}, StepForecaster(Subject(one, **inputs, **size), predictor, read)
+                    yield labels | {"model": name}, StepForecaster(TracedModel(one, **inputs, **size), predictor, read)
                 except GpucastError as error:
                     yield labels | {"model": name}, error
 

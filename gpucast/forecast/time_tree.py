@@ -5,11 +5,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gpucast.forecast.generation_prediction import GenerationPrediction
-from gpucast.forecast.session import Forecast, node_repeats
-from gpucast.gnn.generation import GenerationQuestion, decode_nodes
-from gpucast.gnn.predictor import Predictor
+from gpucast.forecast.step_forecaster import Forecast, node_repeats
 from gpucast.graph.ir import Kernel
 from gpucast.graph.times import LIMITS
+from gpucast.predictor.predictor import Predictor
+from gpucast.predictor.tokens import GenerationQuestion, decode_nodes
 from gpucast.recorder.tree import Part, parent_of
 from gpucast.workload import Workload
 

@@ -1,1 +1,1 @@
-"""What a prediction needs: features, the network and checkpoints."""
+"""The graph neural network: its features, its hardware embedding and its equations."""

@@ -1,1 +1,1 @@
-"""Models as graphs of the kernels that CUDA would launch."""
+"""The graph of a step, its lifetimes, its transforms and its cache. Nothing here imports torch."""

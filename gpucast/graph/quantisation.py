@@ -31,7 +31,7 @@ class Scheme(NamedTuple):
     group_outputs: int = 1
 
 
-class Rule:
+class ModuleRule:
     """The modules that `patterns` name have `scheme`, or stay 16-bit if that is None.
 
     A pattern is a regular expression after "re:", and otherwise whole parts of a path, with `*` for any text.
@@ -59,7 +59,7 @@ class Rule:
 class Quantisation:
     """The formats of a whole model."""
 
-    rules: tuple[Rule, ...] = ()  # the first that matches a module holds for it
+    rules: tuple[ModuleRule, ...] = ()  # the first that matches a module holds for it
     default: Scheme | None = None  # of the blocks' layers that no rule matches. The head needs a rule
     cache: str | None = None  # the format of the keys and values, which a serving engine follows
     unknown: str = ""  # what the config names, if gpucast cannot price it

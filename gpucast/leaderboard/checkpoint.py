@@ -8,15 +8,15 @@ from gpucast.dataset.language_splits import HeadRun
 from gpucast.dataset.load import load_generation, load_language_training, load_measurements
 from gpucast.dataset.measurement import Measurement
 from gpucast.errors import GpucastError
-from gpucast.gnn.predictor import Predictor
 from gpucast.leaderboard.details import detailed_cases, records_memory
 from gpucast.leaderboard.language import LanguageRows, corpus_with_failures, generation_answer, memory_answer
 from gpucast.leaderboard.methods import OURS
 from gpucast.leaderboard.scores import CHECKPOINT_SPLIT, SplitResult
 from gpucast.leaderboard.store import merged
 from gpucast.leaderboard.tasks import network_answer
+from gpucast.predictor.predictor import Predictor
 from gpucast.training.corpus import Corpus, Progress
-from gpucast.training.generation import generation_cases, generation_questions
+from gpucast.training.generation_head import generation_cases, generation_questions
 
 
 def load_scored_rows(data: Sequence[str], workers: int = 1, progress: Progress | None = None) -> LanguageRows:

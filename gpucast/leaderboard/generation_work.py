@@ -8,9 +8,9 @@ from typing import NamedTuple
 import pandas as pd
 
 from gpucast.dataset.measurement import Measurement
-from gpucast.graph.models.architectures import spelt_out
-from gpucast.graph.recipe import Recipe
 from gpucast.hardware.links import find_link
+from gpucast.models.architectures import spelt_out
+from gpucast.models.recipe import Recipe
 
 _UNGATED = ("gptj", "opt", "bloom", "gpt_bigcode")
 # The share of layers that look at a window, where not all do.

@@ -15,15 +15,15 @@ from gpucast.dataset.measurement import Measurement
 from gpucast.dataset.splits import GENERATION_SPLITS, LLM_SPLITS, is_generation_test_gpu, spec_sheet_only
 from gpucast.forecast.footprint import Footprints
 from gpucast.gnn.config import Config
-from gpucast.gnn.predictor import Predictor
 from gpucast.leaderboard.methods import Method, own_fit
 from gpucast.leaderboard.store import Answer, save_answer
 from gpucast.leaderboard.tasks import Task, blinded, checked_times, network_answer, trained_network
 from gpucast.leaderboard.training_baselines import training_table
+from gpucast.predictor.predictor import Predictor
 from gpucast.serving.head import TIMES
 from gpucast.training.corpus import Corpus, Progress, build_corpus
 from gpucast.training.fit import with_held_out_schedule, with_schedule
-from gpucast.training.generation import (
+from gpucast.training.generation_head import (
     GenerationCases,
     answer_generations,
     generation_cases,

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
+from gpucast.capture.blame import describe_error
 from gpucast.dataset.splits import ALL_SPLITS, GENERATION_SPLITS, LLM_SPLITS, SPLITS
 from gpucast.errors import GpucastError, check_choice, suggest
-from gpucast.graph.blame import describe_error
 
 if TYPE_CHECKING:
     import pandas as pd

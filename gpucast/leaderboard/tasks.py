@@ -15,14 +15,14 @@ from gpucast.dataset.measurement import range_name
 from gpucast.dataset.sources.neusight import load_published
 from gpucast.dataset.splits import ORIGIN, UNPROBED, UNSEEN, Run, as_shown
 from gpucast.errors import GpucastError
-from gpucast.gnn.checkpoint import load_checkpoint, save_checkpoint
 from gpucast.gnn.config import Config
-from gpucast.gnn.intervals import step_ranges
-from gpucast.gnn.predictor import Predictor
 from gpucast.leaderboard.features import Fit, Predict
 from gpucast.leaderboard.methods import Method, own_fit
 from gpucast.leaderboard.scaling_baselines import SCALING_BASELINES
 from gpucast.leaderboard.store import Answer, entry_path, save_answer
+from gpucast.predictor.checkpoint import load_checkpoint, save_checkpoint
+from gpucast.predictor.intervals import step_ranges
+from gpucast.predictor.predictor import Predictor
 from gpucast.schema import keywords_of
 from gpucast.training.corpus import Corpus
 from gpucast.training.fit import fit_networks, with_held_out_schedule, with_intervals, with_schedule

@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple
 
 from gpucast.factors import Factor
 from gpucast.graph.ir import Affine, Graph, Role, per_graph, total
-from gpucast.graph.memory import Storages
+from gpucast.graph.lifetimes import Storages
 from gpucast.hardware.device import Device
 from gpucast.parallel.blocks import Blocks
 from gpucast.parallel.collectives import Operation, Ring, by_source

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpucast.graph.ir import Graph, per_graph
-from gpucast.graph.memory import Storages
+from gpucast.graph.lifetimes import Storages
 from gpucast.parallel.partition import Stages, layers, outline
 
 _ALL_TRAINED = 0.9  # the share of the weights' bytes with gradients, above which the rest is taken to be buffers

@@ -10,8 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from gpucast.errors import GpucastError
-from gpucast.graph.models.names import split_name
 from gpucast.hardware.device import Device
+from gpucast.models.names import split_name
 from gpucast.profiling.case import Case, CaseResult, Limits
 from gpucast.profiling.roofs import describe_device
 from gpucast.profiling.target import Inventory, Target

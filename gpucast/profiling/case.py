@@ -3,10 +3,10 @@
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+from gpucast.capture.ops.optimizer import has_grad_scaler
 from gpucast.errors import GpucastError
 from gpucast.generation import Generation
-from gpucast.graph.ops.optimizer import has_grad_scaler
-from gpucast.graph.recipe import Recipe
+from gpucast.models.recipe import Recipe
 from gpucast.schema import keywords_of
 from gpucast.workload import GLOBAL_BATCH, Workload
 

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from gpucast.graph.models.names import split_name
-from gpucast.graph.ops import torch_private
-from gpucast.graph.ops.torch_private import DispatchMode
+from gpucast.capture.ops import torch_private
+from gpucast.capture.ops.torch_private import DispatchMode
+from gpucast.models.names import split_name
 from gpucast.profiling.case import Case, CaseResult
 from gpucast.profiling.step import GenerationStep, ModelStep
 from gpucast.profiling.target import Target
@@ -118,9 +118,7 @@ class _SlowestRank:
 def _import_for(library: str) -> None:
     if library != "factory":
         import_module(
-            "gpucast.graph.models.huggingface"
-            if library in ("hf", "transformers")
-            else "gpucast.graph.models.timm_models"
+            "gpucast.models.huggingface" if library in ("hf", "transformers") else "gpucast.models.timm_models"
         )
     torch_private.import_compiler()
     if not gc.get_freeze_count():

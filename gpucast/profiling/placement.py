@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gpucast.capture.prepare import prepare, step_dtype
+from gpucast.capture.trace.capture import followed_details
+from gpucast.capture.trace.example import Example
+from gpucast.capture.trace.step import Detail
+from gpucast.capture.trace.structural_copy import map_tensors
+from gpucast.capture.trace.training import has_training_step, silence_logging, training_step
 from gpucast.errors import GpucastError
-from gpucast.graph.models.load import load_model
-from gpucast.graph.models.names import split_name
-from gpucast.graph.prepare import prepare, step_dtype
-from gpucast.graph.trace.capture import followed_details
-from gpucast.graph.trace.example import Example
-from gpucast.graph.trace.step import Detail
-from gpucast.graph.trace.structural_copy import map_tensors
-from gpucast.graph.trace.training import has_training_step, silence_logging, training_step
+from gpucast.models.load import load_model
+from gpucast.models.names import split_name
 from gpucast.profiling.case import Case
 from gpucast.workload import Precision
 

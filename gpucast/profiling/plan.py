@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from gpucast.errors import GpucastError, check_version
-from gpucast.graph.models.names import find_image_model, list_image_models, split_name, with_usual_size
-from gpucast.graph.recipe import Recipe
 from gpucast.io.numbers import split_list
 from gpucast.io.settings import SETTINGS_SUFFIXES, check_keys, read_settings, with_plain_keys
+from gpucast.models.names import find_image_model, list_image_models, split_name, with_usual_size
+from gpucast.models.recipe import Recipe
 from gpucast.profiling.case import CASE_KEYWORDS, REQUEST_KEYWORDS, Case, Limits, make_case
 from gpucast.profiling.target import Target, parse_target
 from gpucast.profiling.worker import WorkerFailure, Workers
@@ -148,7 +148,9 @@ def _example_batch(recipe: Recipe, limits: Limits, deadline_s: float) -> int:
     """The batch of a factory's own inputs. The user's code runs in a worker even for this."""
     with closing(Workers(deadline_s=deadline_s)) as workers:
         try:
-            return workers.call("gpucast.graph.build:example_batch", recipe, timeout_s=limits.timeout + _IMPORT_SECONDS)
+            return workers.call(
+                "gpucast.models.build:example_batch", recipe, timeout_s=limits.timeout + _IMPORT_SECONDS
+            )
         except WorkerFailure:
             return 1  # its cases will fail in the same way, and record why
 

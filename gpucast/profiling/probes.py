@@ -10,7 +10,7 @@ from functools import partial
 import torch
 from torch.nn import functional
 
-from gpucast.graph.ops import torch_private
+from gpucast.capture.ops import torch_private
 from gpucast.profiling.placement import configure_kernels
 from gpucast.profiling.roofs import Roof, TimedLayer
 from gpucast.profiling.target import Target

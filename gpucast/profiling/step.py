@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn, optim
 
+from gpucast.capture.trace.structural_copy import tensors_in
+from gpucast.capture.trace.training import training_loss
 from gpucast.errors import GpucastError
 from gpucast.generation import Generation
-from gpucast.graph.trace.structural_copy import tensors_in
-from gpucast.graph.trace.training import training_loss
 from gpucast.profiling.case import Case
 from gpucast.profiling.placement import configure_kernels, load_placed
 from gpucast.profiling.timer import Mark

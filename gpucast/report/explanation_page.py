@@ -16,7 +16,7 @@ from gpucast.forecast.phrases import (
 )
 from gpucast.forecast.prediction import Prediction, cost_text, epoch_text, layout_text
 from gpucast.forecast.request import Request
-from gpucast.forecast.session import Forecast, node_repeats
+from gpucast.forecast.step_forecaster import Forecast, node_repeats
 from gpucast.hardware.device import Device
 from gpucast.recorder.tree import Part
 from gpucast.report.explanation import JOB_COLUMNS, STEP_COLUMNS, job_note, job_times, rank_note

@@ -5,7 +5,7 @@ from gpucast.generation import Generation
 from gpucast.hardware.device import Device
 from gpucast.serving.head import GenerationHead
 from gpucast.serving.memory import GenerationMemory
-from gpucast.serving.plan import Plan
+from gpucast.serving.plan import EngineSteps
 from gpucast.serving.rank import Rank, ServedRank, TokenStep
 from gpucast.workload import Workload
 
@@ -34,7 +34,7 @@ def generation_warnings(
     workload: Workload,
     generation: Generation,
     memory: GenerationMemory,
-    plan: Plan,
+    plan: EngineSteps,
 ) -> list[str]:
     return [
         *_about_room(workload.batch, generation, memory, plan),
@@ -44,7 +44,7 @@ def generation_warnings(
     ]
 
 
-def _about_room(batch: int, generation: Generation, memory: GenerationMemory, plan: Plan) -> list[str]:
+def _about_room(batch: int, generation: Generation, memory: GenerationMemory, plan: EngineSteps) -> list[str]:
     if not memory.max_batch:
         return ["Not even one request fits. Take more or larger GPUs, narrower weights, or fewer tokens."]
     if not memory.fits:

@@ -135,7 +135,7 @@ def calibration_origin(device_name: str, engine: str) -> str:
     return f"calibration/{device_name}/{engine}"
 
 
-class Columns(NamedTuple):
+class HeadColumns(NamedTuple):
     """Q questions, as arrays."""
 
     steps: Mapping[str, Array]  # [3, Q] each: a plan's `decode`, `prefill` and `other`
@@ -154,7 +154,7 @@ class GenerationTimes(NamedTuple):
     prefills_ms: Array
 
 
-def generation_times(c: Mapping[str, Array], columns: Columns, xp: Any = arrays) -> GenerationTimes:
+def generation_times(c: Mapping[str, Array], columns: HeadColumns, xp: Any = arrays) -> GenerationTimes:
     """`c` holds each of `FACTORS` for each question, and `xp` is `gpucast.arrays` or its twin for torch."""
     step, plan = columns
     host = c["host"] / plan["host_speed"]

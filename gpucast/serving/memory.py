@@ -50,7 +50,7 @@ def _served(rank: ServedRank, generation: Generation, batch: int, room: Room) ->
     else:
         working_bytes = rank.prefill_bytes(1, generation.prompt_tokens)
     logits_bytes = step.vocabulary * _SAMPLING_BYTES
-    taken_bytes = weight_bytes + working_bytes + room.context_bytes + _EXCHANGE_BYTES * (rank.setup.tensor > 1)
+    taken_bytes = weight_bytes + working_bytes + room.context_bytes + _EXCHANGE_BYTES * (rank.config.tensor > 1)
     if policy_of(generation).pool_follows_weights:
         pool_bytes = POOL_SHARE * (room.usable_bytes - taken_bytes)
         needed_bytes = taken_bytes + (request_bytes + logits_bytes) / POOL_SHARE

@@ -9,19 +9,19 @@ from typing import Any
 from gpucast.errors import GpucastError
 from gpucast.generation import Generation
 from gpucast.graph.backend import DEFAULT_BACKEND, Backend
-from gpucast.graph.build import config_fields
 from gpucast.graph.generation.attention import FP8
-from gpucast.graph.generation.cached import build_traces
 from gpucast.graph.generation.traces import Traces
-from gpucast.graph.models.architectures import architecture_names, find_architecture
-from gpucast.graph.models.hf_config import module_config
-from gpucast.graph.models.names import split_name
-from gpucast.graph.models.quantisation import quantisation_of
 from gpucast.graph.quantisation import Quantisation, Runtime, chosen_quantisation, units_of
-from gpucast.graph.recipe import Recipe
 from gpucast.hardware.device import Device
+from gpucast.models.architectures import architecture_names, find_architecture
+from gpucast.models.build import config_fields
+from gpucast.models.hf_config import module_config
+from gpucast.models.names import split_name
+from gpucast.models.quantisation import quantisation_of
+from gpucast.models.recipe import Recipe
+from gpucast.models.traces import build_traces
 from gpucast.serving.engines import is_before
-from gpucast.serving.rank import EagerRank, Rank, ServedRank, Setup, TokenStep
+from gpucast.serving.rank import EagerRank, Rank, RankConfig, ServedRank, TokenStep
 from gpucast.workload import Timing, Workload
 
 MAX_LAYERS = 256  # twice those of the deepest model. Generation traces each layer six times
@@ -48,7 +48,7 @@ class GenerativeModel:
         self.name, self._recipe, self._module = recipe.model, replace(recipe, seq_len=None), module
         self._traces: dict[tuple[Backend, str], Traces | str] = {}
         self._steps: dict[tuple[Traces, int], TokenStep] = {}
-        self._ranks: dict[tuple[TokenStep, Setup], Rank] = {}
+        self._ranks: dict[tuple[TokenStep, RankConfig], Rank] = {}
 
     def rank(self, device: Device, workload: Workload, generation: Generation, timing: Timing) -> Rank:
         """What each of the workload's GPUs runs."""
@@ -75,13 +75,13 @@ class GenerativeModel:
                 f"How transformers runs the recurrent layers of {self.name} depends on the libraries beside it, "
                 "so gpucast prices them only under a serving engine."
             )
-        setup = Setup(
+        rank_config = RankConfig(
             tensor=1 if generation.layers_spread else workload.gpus,
             quantisation=quantisation,
             runtime=_runtime(quantisation, device, workload, generation),
             cache_dtype=FP8 if (generation.kv_cache or _own_cache(quantisation, generation)) == "fp8" else dtype,
         )
-        key = step, setup
+        key = step, rank_config
         if key not in self._ranks:
             self._ranks[key] = (ServedRank if generation.serves else EagerRank)(*key)
         return self._ranks[key]
@@ -128,9 +128,9 @@ class GenerativeModel:
             fields = json.dumps(config, default=str)
             recipe = replace(recipe, model=f"transformers:{config['model_type']}", config=fields)
         elif self._module is not None:
-            from gpucast.graph.generation.capture import trace_model
+            from gpucast.capture.prefill_and_decode import trace_model
 
-            return trace_model(self._module, recipe, workload, backend)
+            return trace_model(self._module, self.name, recipe.attention, workload, backend)
         return build_traces(recipe, workload, backend)
 
 

@@ -12,7 +12,7 @@ from gpucast.parallel.collectives import MOVED_SHARES
 
 
 @dataclass(frozen=True, eq=False)
-class Part:
+class StepPart:
     """A graph for every batch, whose kernels may also follow a length.
 
     Args:
@@ -28,7 +28,7 @@ class Part:
     first_length: int = 1
 
     @classmethod
-    def of(cls, step: Growing, is_prefill: bool = False) -> "Part":
+    def of(cls, step: Growing, is_prefill: bool = False) -> "StepPart":
         return cls(step.structure, step.kernels_at if len(step.traces) > 1 else None, is_prefill, step.first_length)
 
     def kernels_at(self, batch: int, length: int) -> tuple[Kernel, ...]:
@@ -51,10 +51,10 @@ class Part:
         return total(each.size_bytes.times(MOVED_SHARES[each.operation]) for each in self.graph.collectives)
 
 
-class Call(NamedTuple):
+class PartCall(NamedTuple):
     """A part within a step. Sizes are means, and so need not be whole."""
 
-    part: Part
+    part: StepPart
     batch: float
     length: float = 1
     share: float = 1.0  # of the part's work, where a long prompt takes several steps

@@ -15,7 +15,7 @@ from gpucast.serving.engines import (
     reads_cache_per_query_head,
 )
 from gpucast.serving.memory import GenerationMemory
-from gpucast.serving.parts import Call
+from gpucast.serving.parts import PartCall
 from gpucast.serving.rank import EagerRank, Rank, ServedRank
 
 # Before these releases, transformers looped over the experts in Python, and copied the cache for each query head.
@@ -24,14 +24,14 @@ _GROUPED_ATTENTION = (4, 52)
 
 
 class Step(NamedTuple):
-    calls: list[Call]
+    calls: list[PartCall]
     requests: float  # that get a token from it
     is_eager: bool  # Python launches each kernel, where a serving engine otherwise replays a CUDA graph
     reread_bytes: float = 0.0  # of the cache, by a kernel that reads it once for each query head
     looped_experts: float = 0.0
 
 
-class Plan(NamedTuple):
+class EngineSteps(NamedTuple):
     """Steps are taken at their mean sizes, in which their times are nearly linear."""
 
     decode: Step  # of the requests that run at once
@@ -46,7 +46,9 @@ class Plan(NamedTuple):
     mixes: bool  # whether `other` holds a prefill
 
 
-def plan_generation(rank: Rank, generation: Generation, batch: int, device: Device, memory: GenerationMemory) -> Plan:
+def plan_generation(
+    rank: Rank, generation: Generation, batch: int, device: Device, memory: GenerationMemory
+) -> EngineSteps:
     """A batch that does not fit at all is planned as if it did."""
     prompt, output = generation.prompt_tokens, generation.output_tokens
     first, context, last = (rank.step.context(prompt, tokens) for tokens in (0, output / 2, output))
@@ -63,29 +65,31 @@ def plan_generation(rank: Rank, generation: Generation, batch: int, device: Devi
     if generation.steady:
         mixes = policy.mixes_prefills and rank.step.facts.prompt == "decoder"
         other = steps.mixed(running) if mixes else decode
-        return Plan(decode, prefill, other, running, 1, first_prefills, 0.0, 1.0, batch / running - 1, mixes)
+        return EngineSteps(decode, prefill, other, running, 1, first_prefills, 0.0, 1.0, batch / running - 1, mixes)
     waves = Waves(1.0, batch) if running == batch else in_turns(batch, running)
     if running < batch and policy.evicts:
         waves = with_evictions(batch, memory.pool_bytes, rank.cache_bytes(first), rank.cache_bytes(last))
     other = decode if running == batch else steps.decode(batch / waves.rounds)
     later_prefills = first_prefills * (waves.prefills / running - 1)
     turns = math.ceil(batch / running)
-    return Plan(decode, prefill, other, running, turns, first_prefills, later_prefills, waves.rounds, 0.0, False)
+    return EngineSteps(decode, prefill, other, running, turns, first_prefills, later_prefills, waves.rounds, 0.0, False)
 
 
-def _eager_plan(rank: EagerRank, generation: Generation, batch: int, context: float) -> Plan:
-    prompt, sampling = generation.prompt_tokens, Call(rank.sampling(generation.greedy), batch)
+def _eager_plan(rank: EagerRank, generation: Generation, batch: int, context: float) -> EngineSteps:
+    prompt, sampling = generation.prompt_tokens, PartCall(rank.sampling(generation.greedy), batch)
     looped = rank.decode.experts / 2 if is_before(generation, _GROUPED_EXPERTS) else 0
     # A trace of explicit attention has these copies already. Each is written, and then read in place of the cache.
     is_fused = any(kernel.kind == "attention" for kernel in rank.decode.graph.kernels)
     groups = _most_grouped(rank)
     repeats = 2 * groups if groups > 1 and is_fused and is_before(generation, _GROUPED_ATTENTION) else 0
-    calls = [Call(rank.decode, batch, context), sampling]
+    calls = [PartCall(rank.decode, batch, context), sampling]
     decode = Step(calls, batch, True, batch * repeats * rank.cache_bytes(context), looped)
-    calls = [Call(rank.prefill, batch, prompt), sampling]
+    calls = [PartCall(rank.prefill, batch, prompt), sampling]
     if generation.all_logits:
-        calls.append(Call(rank.head, batch * prompt))
-    return Plan(decode, Step(calls, batch, True, looped_experts=looped), decode, batch, 1, 1.0, 0.0, 1.0, 0.0, False)
+        calls.append(PartCall(rank.head, batch * prompt))
+    return EngineSteps(
+        decode, Step(calls, batch, True, looped_experts=looped), decode, batch, 1, 1.0, 0.0, 1.0, 0.0, False
+    )
 
 
 def _most_grouped(rank: Rank) -> float:
@@ -110,7 +114,7 @@ class _ServedSteps:
         """One of the steps that prefill these requests, and their number."""
         rank, prompt = self._rank, self._generation.prompt_tokens
         if rank.step.facts.prompt != "decoder":  # an encoder takes whole prompts
-            return Step([Call(rank.prefill, requests, prompt), self._head(requests)[-1]], requests, True), 1
+            return Step([PartCall(rank.prefill, requests, prompt), self._head(requests)[-1]], requests, True), 1
         tokens, attention = self._chunk(requests)
         calls = [*self._body(rank.for_prompts, tokens), attention, *self._head(attention.batch)]
         return Step(calls, attention.batch, True), requests * prompt / tokens
@@ -122,24 +126,24 @@ class _ServedSteps:
         calls += [self._attention(requests), *self._head(requests)]
         return Step(calls, requests, True, requests * self._reread_bytes)
 
-    def _chunk(self, requests: int) -> tuple[int, Call]:
+    def _chunk(self, requests: int) -> tuple[int, PartCall]:
         """The tokens of these requests' prompts that one step takes, and its share of their attention."""
         prompt = self._generation.prompt_tokens
         tokens = min(requests * prompt, PREFILL_CHUNK_TOKENS)
         prompts, part = tokens / prompt, self._rank.attention(True, self._in_fp8)
-        return tokens, Call(part, max(prompts, 1), prompt, min(prompts, 1), self._libraries.attention)
+        return tokens, PartCall(part, max(prompts, 1), prompt, min(prompts, 1), self._libraries.attention)
 
-    def _body(self, rank: ServedRank, tokens: float) -> list[Call]:
+    def _body(self, rank: ServedRank, tokens: float) -> list[PartCall]:
         parts = (rank.body, self._libraries.matmuls), (rank.experts, self._libraries.experts)
-        return [Call(part, tokens, library=library) for part, library in parts if part]
+        return [PartCall(part, tokens, library=library) for part, library in parts if part]
 
-    def _attention(self, requests: float) -> Call:
-        return Call(
+    def _attention(self, requests: float) -> PartCall:
+        return PartCall(
             self._rank.attention(False, self._in_fp8), requests, self._context, library=self._libraries.attention
         )
 
-    def _head(self, requests: float) -> list[Call]:
-        return [Call(self._rank.head, requests), Call(self._rank.sampling(self._generation.greedy), requests)]
+    def _head(self, requests: float) -> list[PartCall]:
+        return [PartCall(self._rank.head, requests), PartCall(self._rank.sampling(self._generation.greedy), requests)]
 
 
 class Waves(NamedTuple):

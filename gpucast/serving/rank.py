@@ -14,18 +14,18 @@ from gpucast.graph.generation.lengths import Growing
 from gpucast.graph.generation.recurrent import RecurrentLayer, recurrent_layers, without_states
 from gpucast.graph.generation.traces import DECODER_START_TOKENS, Traces
 from gpucast.graph.ir import Graph, Kernel
-from gpucast.graph.memory import Lifetimes
+from gpucast.graph.lifetimes import Lifetimes
 from gpucast.graph.quantisation import Method, Quantisation, Runtime
 from gpucast.graph.transforms.quantise import quantise_weights, schemes_in
 from gpucast.graph.transforms.tensor import check_tensor_degree, tensor_warnings
 from gpucast.parallel.axes import rank_graph
-from gpucast.serving.parts import Part
+from gpucast.serving.parts import StepPart
 from gpucast.workload import Workload
 
 Mixer = AttentionLayer | RecurrentLayer  # a layer that mixes a request's tokens
 
 
-class Setup(NamedTuple):
+class RankConfig(NamedTuple):
     """All that decides a rank's graphs, besides the model."""
 
     tensor: int  # GPUs that share each matmul
@@ -63,31 +63,33 @@ class TokenStep:
 
 
 class Rank(ABC):
-    def __init__(self, step: TokenStep, setup: Setup) -> None:
-        self.step, self.setup = step, setup
-        self._workload = Workload(gpus=setup.tensor, tensor_parallel=setup.tensor, fused_kernels=setup.runtime.serves)
+    def __init__(self, step: TokenStep, config: RankConfig) -> None:
+        self.step, self.config = step, config
+        self._workload = Workload(
+            gpus=config.tensor, tensor_parallel=config.tensor, fused_kernels=config.runtime.serves
+        )
         self.warnings: list[str] = []
-        if setup.tensor > 1:
+        if config.tensor > 1:
             check_tensor_degree(step.paged, self._workload)
-            self.warnings = tensor_warnings(step.paged, setup.tensor)
+            self.warnings = tensor_warnings(step.paged, config.tensor)
         mixers: dict[str, Mixer] = {**step.layers, **step.recurrent}
-        self.layers = tuple((module, layer.shared_among(setup.tensor)) for module, layer in mixers.items())
+        self.layers = tuple((module, layer.shared_among(config.tensor)) for module, layer in mixers.items())
         self.kinds = Counter(layer for _, layer in self.layers)
-        self.schemes = schemes_in(step.paged, setup.quantisation, setup.runtime)
+        self.schemes = schemes_in(step.paged, config.quantisation, config.runtime)
         self._prefill_lifetimes: dict[int, Lifetimes] = {}
 
     @property
     def method(self) -> Method | None:
         """How most of the quantised weights are multiplied. None if there are none."""
-        return self.setup.runtime.method(self.schemes[0]) if self.schemes else None
+        return self.config.runtime.method(self.schemes[0]) if self.schemes else None
 
     @cached_property
     def for_prompts(self) -> Self:
         """The rank with the kernels that a prefill takes, which never has few rows."""
-        runtime = self.setup.runtime
+        runtime = self.config.runtime
         if not runtime.few_rows:
             return self
-        return type(self)(self.step, self.setup._replace(runtime=runtime._replace(few_rows=False)))
+        return type(self)(self.step, self.config._replace(runtime=runtime._replace(few_rows=False)))
 
     @property
     @abstractmethod
@@ -100,14 +102,14 @@ class Rank(ABC):
 
     def cache_bytes(self, context: float) -> float:
         """Of one request that has this many tokens in its cache."""
-        dtype, serves = self.setup.cache_dtype, self.setup.runtime.serves
+        dtype, serves = self.config.cache_dtype, self.config.runtime.serves
         own_bytes = sum(layer.cached_bytes(context, dtype, serves) * count for layer, count in self.kinds.items())
-        return own_bytes + self.step.cross_cache_bytes / self.setup.tensor
+        return own_bytes + self.step.cross_cache_bytes / self.config.tensor
 
     @cached_property
-    def prefill(self) -> Part:
+    def prefill(self) -> StepPart:
         """The traced pass over a batch of prompts, up to the logits of their last tokens."""
-        return Part.of(self._prefill, is_prefill=True)
+        return StepPart.of(self._prefill, is_prefill=True)
 
     def prefill_bytes(self, batch: int, prompt_tokens: int) -> int:
         """The peak of `prefill` beyond the weights, with the cache that it has made by then."""
@@ -115,7 +117,7 @@ class Rank(ABC):
             self._prefill_lifetimes[prompt_tokens] = _beyond_weights(self._prefill.at(prompt_tokens))
         return self._prefill_lifetimes[prompt_tokens].peak(batch).allocated_bytes
 
-    def sampling(self, greedy: bool) -> Part:
+    def sampling(self, greedy: bool) -> StepPart:
         return _sampling(self.step.vocabulary, self.step.dtype, greedy)
 
     @cached_property
@@ -123,8 +125,8 @@ class Rank(ABC):
         return self.step.traces.prefill.transformed(self.for_prompts._own_share)
 
     def _own_share(self, graph: Graph) -> Graph:
-        graph, quantisation = rank_graph(graph, self._workload), self.setup.quantisation
-        return quantise_weights(graph, quantisation, self.setup.runtime) if quantisation else graph
+        graph, quantisation = rank_graph(graph, self._workload), self.config.quantisation
+        return quantise_weights(graph, quantisation, self.config.runtime) if quantisation else graph
 
 
 class EagerRank(Rank):
@@ -135,13 +137,13 @@ class EagerRank(Rank):
         return self._decode.traces[0]
 
     @cached_property
-    def decode(self) -> Part:
-        return Part.of(self._decode)
+    def decode(self) -> StepPart:
+        return StepPart.of(self._decode)
 
     @cached_property
-    def head(self) -> Part:
+    def head(self) -> StepPart:
         graph = self.token_graph
-        return Part(only(graph, range(_head_start(graph), len(graph.nodes))))
+        return StepPart(only(graph, range(_head_start(graph), len(graph.nodes))))
 
     def decode_bytes(self, batch: int, context: int) -> int:
         """The peak of a decode step beyond the weights and the cache. Each layer's cache is copied as it grows."""
@@ -179,10 +181,10 @@ class ServedRank(Rank):
         return self._own_share(self.step.paged)
 
     @cached_property
-    def body(self) -> Part:
+    def body(self) -> StepPart:
         """All that lies before the head, but for attention and the experts."""
         graph, attends = self._served, self.step.layers
-        return Part(
+        return StepPart(
             only(
                 graph,
                 (
@@ -195,19 +197,19 @@ class ServedRank(Rank):
         )
 
     @cached_property
-    def experts(self) -> Part | None:
+    def experts(self) -> StepPart | None:
         """From each router's choice to the weighted sum, which a library of its own runs."""
-        return Part(only(self._served, sorted(self._expert_nodes))) if self._expert_nodes else None
+        return StepPart(only(self._served, sorted(self._expert_nodes))) if self._expert_nodes else None
 
     @cached_property
-    def head(self) -> Part:
+    def head(self) -> StepPart:
         graph = self._served
-        return Part(only(graph, range(_head_start(graph), len(graph.nodes))))
+        return StepPart(only(graph, range(_head_start(graph), len(graph.nodes))))
 
-    def attention(self, is_prefill: bool, in_fp8: bool) -> Part:
+    def attention(self, is_prefill: bool, in_fp8: bool) -> StepPart:
         """That of all layers, with their writes to the cache. `in_fp8` casts the queries to the cache's format."""
         if (is_prefill, in_fp8) not in self._attentions:
-            cache = self.setup.cache_dtype
+            cache = self.config.cache_dtype
             formats = Formats(self.step.dtype, cache, cache if in_fp8 else self.step.dtype)
             self._attentions[is_prefill, in_fp8] = _attention(self.layers, formats, is_prefill)
         return self._attentions[is_prefill, in_fp8]
@@ -227,7 +229,7 @@ class ServedRank(Rank):
         return {i for i, node in enumerate(graph.nodes) if modules & {node.module, node.module.rpartition(".")[0]}}
 
     @cached_property
-    def _attentions(self) -> dict[tuple[bool, bool], Part]:
+    def _attentions(self) -> dict[tuple[bool, bool], StepPart]:
         return {}
 
     @cached_property
@@ -247,7 +249,7 @@ def _beyond_weights(graph: Graph) -> Lifetimes:
 
 
 @lru_cache(maxsize=256)  # ranks that differ in their weights share it, and so its times
-def _attention(layers: tuple[tuple[str, Mixer], ...], formats: Formats, is_prefill: bool) -> Part:
+def _attention(layers: tuple[tuple[str, Mixer], ...], formats: Formats, is_prefill: bool) -> StepPart:
     kinds = list(dict.fromkeys(layer for _, layer in layers))
 
     def kernels(length: int) -> tuple[Kernel, ...]:
@@ -260,9 +262,9 @@ def _attention(layers: tuple[tuple[str, Mixer], ...], formats: Formats, is_prefi
         return tuple(kernel for pair in pairs for kernel in pair)
 
     numbered = [(module, 2 * kinds.index(layer) + offset) for module, layer in layers for offset in (0, 1)]
-    return Part(chain(kernels(1), numbered), kernels, is_prefill)
+    return StepPart(chain(kernels(1), numbered), kernels, is_prefill)
 
 
 @lru_cache(maxsize=64)
-def _sampling(vocabulary: int, dtype: str, greedy: bool) -> Part:
-    return Part(sampling(vocabulary, dtype, greedy))
+def _sampling(vocabulary: int, dtype: str, greedy: bool) -> StepPart:
+    return StepPart(sampling(vocabulary, dtype, greedy))

@@ -40,9 +40,9 @@ def check_support(rank: Rank, device: Device, workload: Workload, generation: Ge
     if fault := _fault(engine, rank, device, workload):
         others = [other for other in _SUPPORT if not _fault(other, rank, device, workload)]
         raise GpucastError(f"{fault} " + (f"It runs under {' or '.join(others)}." if others else "Take other weights."))
-    setup = rank.setup
-    if setup.quantisation and setup.tensor > 1:
-        check_groups(rank.step.paged, setup.quantisation, setup.runtime, setup.tensor)
+    config = rank.config
+    if config.quantisation and config.tensor > 1:
+        check_groups(rank.step.paged, config.quantisation, config.runtime, config.tensor)
 
 
 def _fault(engine: Engine, rank: Rank, device: Device, workload: Workload) -> str | None:

@@ -11,20 +11,20 @@ import numpy as np
 from gpucast.dataset.measurement import Measurement
 from gpucast.dataset.rows import rows_from_text, rows_text
 from gpucast.errors import GpucastError
-from gpucast.gnn.checkpoint import INDEX, checkpoint_folder, load_checkpoint, save_checkpoint
-from gpucast.gnn.intervals import COVERAGE, STEP, no_narrower_than
-from gpucast.gnn.predictor import Predictor, step_calibration_origin
-from gpucast.gnn.steps import check_step
 from gpucast.io.digest import digest
 from gpucast.io.numbers import release_of
 from gpucast.metrics import mape
-from gpucast.parallel.memory import parallel_memory
+from gpucast.parallel.rank_memory import parallel_memory
+from gpucast.predictor.checkpoint import INDEX, checkpoint_folder, load_checkpoint, save_checkpoint
+from gpucast.predictor.intervals import COVERAGE, STEP, no_narrower_than
+from gpucast.predictor.predictor import Predictor, step_calibration_origin
+from gpucast.predictor.steps import check_step
 from gpucast.serving.head import TIMES, calibration_origin
 from gpucast.serving.rank import Rank
 from gpucast.serving.support import check_support
 from gpucast.training.corpus import Corpus, Progress, build_corpus
 from gpucast.training.device_terms import host_speed, with_device_terms, with_steps_in_scope, without_device_terms
-from gpucast.training.generation import (
+from gpucast.training.generation_head import (
     GenerationCases,
     answer_generations,
     generation_cases,

@@ -10,6 +10,7 @@ import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError
 
+from gpucast.capture.ops.optimizer import without_grad_scaler
 from gpucast.dataset.load import load_measurements, load_operators
 from gpucast.dataset.measurement import Measurement
 from gpucast.dataset.public import source_names
@@ -19,16 +20,15 @@ from gpucast.errors import GpucastError
 from gpucast.gnn.config import Config
 from gpucast.gnn.encode import EncodedGraph, encode
 from gpucast.gnn.setting import Setting
-from gpucast.gnn.steps import Question, needs_graph
 from gpucast.graph.backend import AMPERE, Backend
-from gpucast.graph.build import build_graph, config_fields, environment_key, graph_key
 from gpucast.graph.cache import names_for, names_of
 from gpucast.graph.ir import Graph
-from gpucast.graph.models.quantisation import quantisation_of
-from gpucast.graph.ops.optimizer import without_grad_scaler
-from gpucast.graph.recipe import Recipe
 from gpucast.io.digest import ENCODING_CODE, code_digest, digest
 from gpucast.io.files import cache_dir, write_atomically
+from gpucast.models.build import build_graph, config_fields, environment_key, graph_key
+from gpucast.models.quantisation import quantisation_of
+from gpucast.models.recipe import Recipe
+from gpucast.predictor.steps import Question, needs_graph
 from gpucast.training.plausibility import check_times
 from gpucast.training.pool import run_all
 from gpucast.workload import Workload

@@ -13,10 +13,10 @@ from gpucast.factors import Factor, Factors
 from gpucast.gnn.batch import Batch
 from gpucast.gnn.encode import EncodedGraph, encode
 from gpucast.gnn.network import SYSTEM_TERMS, Network
-from gpucast.gnn.predictor import Predictor, route
-from gpucast.gnn.scope import arithmetic
-from gpucast.gnn.steps import time_steps
 from gpucast.gnn.vocabulary import calibrated_system
+from gpucast.predictor.predictor import Predictor, route
+from gpucast.predictor.scope import arithmetic
+from gpucast.predictor.steps import time_steps
 from gpucast.training import tensors
 from gpucast.training.corpus import Corpus
 from gpucast.training.factors import fit

@@ -15,13 +15,13 @@ from gpucast.dataset.splits import Run
 from gpucast.errors import GpucastError
 from gpucast.gnn.config import Config
 from gpucast.gnn.ensemble import Ensemble
-from gpucast.gnn.intervals import DIVIDED, origins_of, step_output
 from gpucast.gnn.network import Network
-from gpucast.gnn.predictor import Predictor
-from gpucast.gnn.scope import Scope, style
 from gpucast.gnn.setting import Setting
-from gpucast.gnn.steps import finished_step
 from gpucast.gnn.vocabulary import Vocabulary
+from gpucast.predictor.intervals import DIVIDED, origins_of, step_output
+from gpucast.predictor.predictor import Predictor
+from gpucast.predictor.scope import Scope, style
+from gpucast.predictor.steps import finished_step
 from gpucast.training.corpus import Corpus
 from gpucast.training.intervals import fit_intervals
 from gpucast.training.network import train_network

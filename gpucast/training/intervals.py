@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from gpucast.factors import Factors
-from gpucast.gnn.intervals import COVERAGE, STEP, Reasons, Uncertainty
+from gpucast.predictor.intervals import COVERAGE, STEP, Reasons, Uncertainty
 from gpucast.training.factors import fit
 
 # The held-out steps come from few GPUs and sources, so weights that trust them more than this overfit them.

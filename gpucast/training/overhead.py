@@ -9,9 +9,9 @@ import torch.nn.functional as F
 
 from gpucast.dataset.measurement import Measurement
 from gpucast.factors import Factor, Factors
-from gpucast.gnn.overhead import MemoryUse, Overhead, convolves
-from gpucast.graph.memory import Peak
-from gpucast.parallel.memory import parallel_memory
+from gpucast.graph.lifetimes import Peak
+from gpucast.parallel.rank_memory import parallel_memory
+from gpucast.predictor.overhead import MemoryUse, Overhead, convolves
 from gpucast.training.corpus import Corpus
 from gpucast.training.factors import fit
 

@@ -15,16 +15,16 @@ from gpucast.dataset.load import load_generation, load_language_training, load_m
 from gpucast.dataset.rows import rows_text
 from gpucast.dataset.splits import Run
 from gpucast.errors import GpucastError
-from gpucast.gnn.checkpoint import INDEX, load_checkpoint, save_checkpoint
 from gpucast.gnn.config import Config
-from gpucast.gnn.predictor import Predictor
 from gpucast.io.digest import digest
 from gpucast.io.files import write_atomically
 from gpucast.parallel.schedule import Schedule
+from gpucast.predictor.checkpoint import INDEX, load_checkpoint, save_checkpoint
+from gpucast.predictor.predictor import Predictor
 from gpucast.serving.head import GenerationHead
 from gpucast.training.corpus import Corpus, Progress, build_corpus
 from gpucast.training.fit import fit_networks, with_held_out_schedule, with_schedule
-from gpucast.training.generation import generation_cases, with_generation
+from gpucast.training.generation_head import generation_cases, with_generation
 from gpucast.training.overhead import fit_overhead, memory_cases
 from gpucast.training.schedule import schedule_cases
 from gpucast.training.scoring import answer_rows

@@ -17,7 +17,6 @@ from gpucast.dataset.measurement import Measurement
 from gpucast.dataset.pairing import single_gpu_ms
 from gpucast.factors import Factors, kind_of
 from gpucast.gnn.ensemble import Ensemble
-from gpucast.gnn.steps import rank_steps
 from gpucast.hardware.links import find_link, find_network
 from gpucast.parallel.collectives import OPERATIONS, Ring, collective_ms, ring_cost, to_columns
 from gpucast.parallel.coverage import combination
@@ -25,6 +24,7 @@ from gpucast.parallel.head import HEAD_LAYOUT
 from gpucast.parallel.rank import RankStep
 from gpucast.parallel.schedule import FACTORS, Schedule, rank_kernels, timeline
 from gpucast.parallel.work import StepWork, WorkColumns, step_works
+from gpucast.predictor.steps import rank_steps
 from gpucast.training import tensors
 from gpucast.training.corpus import Corpus
 from gpucast.training.factors import fit, student

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpucast.gnn.intervals import Uncertainty
-from gpucast.gnn.predictor import Predictor
-from gpucast.gnn.steps import output_columns, time_steps
+from gpucast.predictor.intervals import Uncertainty
+from gpucast.predictor.predictor import Predictor
+from gpucast.predictor.steps import output_columns, time_steps
 from gpucast.training.corpus import Corpus
 
 

@@ -7,13 +7,13 @@ import numpy as np
 
 from gpucast.errors import GpucastError
 from gpucast.gnn.encode import encode
-from gpucast.gnn.predictor import Predictor
 from gpucast.gnn.setting import Setting
 from gpucast.graph.backend import Backend
-from gpucast.graph.build import build_graph
-from gpucast.graph.memory import Lifetimes
-from gpucast.graph.recipe import Recipe
+from gpucast.graph.lifetimes import Lifetimes
 from gpucast.hardware.device import Device
+from gpucast.models.build import build_graph
+from gpucast.models.recipe import Recipe
+from gpucast.predictor.predictor import Predictor
 from gpucast.profiling.plan import PLAN_VERSION
 from gpucast.workload import Mode, PrecisionName, Workload
 

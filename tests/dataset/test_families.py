@@ -2,7 +2,7 @@ import pytest
 
 from gpucast.dataset.families import split_keys
 from gpucast.dataset.timm_models import timm_recipe
-from gpucast.graph.recipe import Recipe
+from gpucast.models.recipe import Recipe
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 from gpucast.dataset.measurement import Measurement
 from gpucast.dataset.pairing import single_gpu_ms
-from gpucast.graph.recipe import Recipe
 from gpucast.hardware.catalogue import find_device
+from gpucast.models.recipe import Recipe
 from gpucast.workload import Workload
 
 

@@ -8,9 +8,9 @@ from gpucast import GpucastError
 from gpucast.dataset.measurement import Measurement
 from gpucast.dataset.rows import from_row, to_row
 from gpucast.dataset.user_measurements import read_measurements
-from gpucast.graph.recipe import Recipe
 from gpucast.hardware.catalogue import device_from_spec, find_device
 from gpucast.hardware.device import Device
+from gpucast.models.recipe import Recipe
 from gpucast.profiling.journal import open_journal
 from gpucast.workload import Timing, Workload
 

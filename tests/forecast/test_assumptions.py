@@ -9,7 +9,7 @@ from torch import nn
 
 import gpucast
 from gpucast.forecast.request import Feed, layer_names
-from gpucast.gnn.checkpoint import load_checkpoint, save_checkpoint
+from gpucast.predictor.checkpoint import load_checkpoint, save_checkpoint
 
 with torch.device("meta"):
     MODULE = {"model": nn.Sequential(nn.Linear(2048, 8192), nn.Linear(8192, 2048)), "args": (torch.empty(512, 2048),)}

@@ -6,7 +6,7 @@ import pytest
 
 import gpucast
 from gpucast.dataset.rows import from_row, to_row
-from gpucast.gnn.checkpoint import load_checkpoint
+from gpucast.predictor.checkpoint import load_checkpoint
 from gpucast.workload import Workload
 
 ROW = {"model": "resnet18", "gpu": "T4", "latency_ms": 3.0}

@@ -8,7 +8,7 @@ from torch import nn
 
 import gpucast
 from gpucast.forecast.request import Request
-from gpucast.forecast.session import open_session
+from gpucast.forecast.step_forecaster import open_session
 from gpucast.hardware.catalogue import list_devices
 from gpucast.workload import Workload
 

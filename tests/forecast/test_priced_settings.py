@@ -7,9 +7,9 @@ import torch
 
 import gpucast
 from gpucast.graph.backend import AMPERE, HOPPER, VOLTA
-from gpucast.graph.build import build_graph
-from gpucast.graph.models.load import load_model
-from gpucast.graph.recipe import Recipe
+from gpucast.models.build import build_graph
+from gpucast.models.load import load_model
+from gpucast.models.recipe import Recipe
 from gpucast.workload import Workload
 
 transformers = pytest.importorskip("transformers")

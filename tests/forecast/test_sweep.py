@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import gpucast
-from gpucast.forecast import subject
+from gpucast.forecast import traced_model as subject
 from gpucast.forecast.choice import StepChoice
 from gpucast.graph.backend import BACKENDS
 

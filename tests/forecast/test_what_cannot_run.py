@@ -158,7 +158,7 @@ def test_peft_puts_adapters_on_stacked_experts(tmp_path, targets):
 
 
 def test_sizes_past_the_limits_are_refused_before_any_work(tmp_path, monkeypatch):
-    monkeypatch.setattr("gpucast.graph.models.load._build_once", None)
+    monkeypatch.setattr("gpucast.models.load._build_once", None)
     with pytest.raises(GpucastError, match="batch has too many values"):
         gpucast.layouts("llama-3.1-8b", gpu="H100", gpus=8, batch=range(1, 10**9))
     with pytest.raises(GpucastError, match="4,096 layers, and the limit in generation is 256"):

@@ -2,13 +2,13 @@ import numpy as np
 import torch
 from torch import nn
 
-from gpucast.gnn.checkpoint import load_checkpoint
+from gpucast.capture.trace.capture import capture_module
 from gpucast.gnn.encode import KERNEL_COLUMNS, KINDS, NODE_COLUMNS, Columns, encode
 from gpucast.gnn.setting import Setting
-from gpucast.graph.build import build_graph
-from gpucast.graph.recipe import Recipe
-from gpucast.graph.trace.capture import capture_module
 from gpucast.hardware.catalogue import find_device
+from gpucast.models.build import build_graph
+from gpucast.models.recipe import Recipe
+from gpucast.predictor.checkpoint import load_checkpoint
 from gpucast.workload import Workload
 
 

@@ -10,12 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gpucast
-from gpucast.gnn.checkpoint import load_checkpoint
 from gpucast.gnn.encode import encode
 from gpucast.gnn.setting import Setting
-from gpucast.graph.build import build_graph
-from gpucast.graph.recipe import Recipe
 from gpucast.hardware.catalogue import find_device, list_devices
+from gpucast.models.build import build_graph
+from gpucast.models.recipe import Recipe
+from gpucast.predictor.checkpoint import load_checkpoint
 from gpucast.workload import Workload
 
 GPUS = [device for device in list_devices() if not device.is_cpu]

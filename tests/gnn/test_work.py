@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+from gpucast.capture.trace.capture import capture_module
 from gpucast.dataset.source import operator_recipe
 from gpucast.gnn.batch import collate
 from gpucast.gnn.encode import encode
@@ -18,10 +19,9 @@ from gpucast.gnn.setting import Setting
 from gpucast.gnn.setting_features import SOFTWARE_FEATURES
 from gpucast.gnn.vocabulary import Vocabulary
 from gpucast.gnn.work import LOAD_FEATURES
-from gpucast.graph.build import build_graph
-from gpucast.graph.recipe import Recipe
-from gpucast.graph.trace.capture import capture_module
 from gpucast.hardware.catalogue import find_device
+from gpucast.models.build import build_graph
+from gpucast.models.recipe import Recipe
 from gpucast.workload import Timing, Workload
 
 BYTES_PER_MS, CYCLES_PER_MS, SMS = 2039e6, 1410e3, 108

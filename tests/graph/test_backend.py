@@ -6,12 +6,12 @@ import pytest
 import torch
 from graph_helpers import kernels_of
 
-from gpucast.graph import build
+from gpucast.capture.ops.registry import USER_RULES, UserRule
 from gpucast.graph.backend import AMPERE, BACKENDS, HOPPER, ROCM, VOLTA, Backend
-from gpucast.graph.build import build_graph
-from gpucast.graph.ops.registry import USER_RULES, UserRule
-from gpucast.graph.recipe import Recipe
 from gpucast.hardware.catalogue import find_device
+from gpucast.models import build
+from gpucast.models.build import build_graph
+from gpucast.models.recipe import Recipe
 from gpucast.workload import Workload
 
 VIT = Recipe(model="test_vit", size=32)

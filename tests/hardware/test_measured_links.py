@@ -1,10 +1,10 @@
 import pytest
 
 from gpucast import arrays
-from gpucast.gnn.checkpoint import load_checkpoint
 from gpucast.hardware.catalogue import find_device
 from gpucast.hardware.links import find_link, find_network
 from gpucast.parallel.collectives import OPERATIONS, Ring, collective_ms
+from gpucast.predictor.checkpoint import load_checkpoint
 
 
 @pytest.mark.parametrize(("gpus", "measured_gigabytes_per_s"), [(2, 48), (8, 313)])

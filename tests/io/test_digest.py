@@ -2,9 +2,9 @@ import shutil
 
 import pytest
 
-from gpucast.graph.build import environment_key
 from gpucast.io import digest
 from gpucast.io.digest import NO_EFFECT_ON_ANSWERS, NO_EFFECT_ON_NETWORKS, code_digest
+from gpucast.models.build import environment_key
 from gpucast.training.corpus import EncodedCache
 
 
@@ -22,7 +22,7 @@ def append(path, text="\nCHANGED = 1\n"):
     environment_key.cache_clear()
 
 
-@pytest.mark.parametrize("folder", ["graph/ops", "graph/trace", "graph/models"])
+@pytest.mark.parametrize("folder", ["capture/ops", "capture/trace", "models"])
 def test_an_edit_in_a_subfolder_changes_the_keys_of_graphs_and_of_the_corpus(package, folder):
     before = environment_key(), EncodedCache().folder
     append(max((package / folder).glob("*.py")))

@@ -5,12 +5,12 @@ import pandas as pd
 import pytest
 from toy_measurements import BATCH, GPUS, WIDTHS, forward_flops, toy_corpus, toy_kernel, toy_row
 
-from gpucast.graph.build import build_graph
 from gpucast.leaderboard import linear
 from gpucast.leaderboard.features import GROUPS, feature_table
 from gpucast.leaderboard.habitat import habitat
 from gpucast.leaderboard.trees import trees
 from gpucast.metrics import mape
+from gpucast.models.build import build_graph
 from gpucast.training.corpus import build_corpus
 from gpucast.workload import Timing
 

@@ -7,10 +7,10 @@ import pytest
 from gpucast.dataset.language_models import model_keys
 from gpucast.dataset.measurement import Measurement
 from gpucast.generation import Generation
-from gpucast.graph.recipe import Recipe
 from gpucast.hardware.catalogue import find_device
 from gpucast.leaderboard.generation_baselines import fit_fitted_roofline, fit_roofline, fit_trees
 from gpucast.leaderboard.generation_work import sizes_of
+from gpucast.models.recipe import Recipe
 from gpucast.workload import Workload
 
 

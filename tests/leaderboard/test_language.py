@@ -15,7 +15,8 @@ from gpucast.leaderboard import language, runner
 from gpucast.leaderboard.language import LanguageRows
 from gpucast.leaderboard.methods import find_methods
 from gpucast.leaderboard.scores import score
-from gpucast.training import generation, schedule
+from gpucast.training import generation_head as generation
+from gpucast.training import schedule
 from gpucast.training.corpus import Corpus
 
 pytest.importorskip("transformers")

@@ -6,13 +6,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from parallel_models import A100, random_schedule, single_gpu_step, timer, transformer
 
-from gpucast.gnn.checkpoint import load_checkpoint
-from gpucast.graph.build import build_graph
-from gpucast.graph.recipe import Recipe
 from gpucast.hardware.catalogue import find_device
+from gpucast.models.build import build_graph
+from gpucast.models.recipe import Recipe
 from gpucast.parallel.coverage import parallel_warnings
 from gpucast.parallel.partition import outline
 from gpucast.parallel.schedule import Schedule
+from gpucast.predictor.checkpoint import load_checkpoint
 from gpucast.workload import Timing, Workload
 
 STRATEGIES = ("ddp", "dp", "fsdp", "tensor", "pipeline")

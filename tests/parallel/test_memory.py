@@ -12,10 +12,10 @@ from parallel_models import WIDTH, Block, transformer
 from split_models import LLAMA, TOKENS, llama
 from torch import nn
 
-from gpucast.graph.build import build_graph
-from gpucast.graph.memory import Lifetimes
-from gpucast.graph.recipe import Recipe
-from gpucast.parallel.memory import parallel_memory
+from gpucast.graph.lifetimes import Lifetimes
+from gpucast.models.build import build_graph
+from gpucast.models.recipe import Recipe
+from gpucast.parallel.rank_memory import parallel_memory
 from gpucast.workload import Timing, Workload
 
 

@@ -4,9 +4,9 @@ from parallel_models import BLOCKS, TOKENS, WIDTH, transformer
 from split_models import LLAMA, llama
 
 from gpucast.errors import GpucastError
-from gpucast.graph.build import build_graph
 from gpucast.graph.ir import Affine, Gradient, Graph
-from gpucast.graph.recipe import Recipe
+from gpucast.models.build import build_graph
+from gpucast.models.recipe import Recipe
 from gpucast.parallel.partition import layers, most_stages, outline, stage_of_layer, stages_of
 from gpucast.workload import Workload
 

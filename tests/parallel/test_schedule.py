@@ -21,16 +21,16 @@ from parallel_models import (
 
 from gpucast import arrays
 from gpucast.dataset.load import load_collectives
-from gpucast.gnn.checkpoint import load_checkpoint
 from gpucast.gnn.encode import encode
 from gpucast.gnn.setting import Setting
-from gpucast.gnn.steps import Question, rank_steps
 from gpucast.hardware.catalogue import find_device
 from gpucast.parallel.axes import AXES, rank_graph
 from gpucast.parallel.collectives import OPERATIONS, Ring, collective_ms
 from gpucast.parallel.partition import outline
 from gpucast.parallel.schedule import FACTORS, origins_of, timeline
 from gpucast.parallel.work import WorkColumns, step_works
+from gpucast.predictor.checkpoint import load_checkpoint
+from gpucast.predictor.steps import Question, rank_steps
 from gpucast.training import tensors
 from gpucast.training.tensors import to_tensors
 from gpucast.workload import Timing, Workload

@@ -16,7 +16,7 @@ from waiting import HANG_S, wait_for_text
 
 from gpucast.dataset.load import load_measurements
 from gpucast.errors import GpucastError
-from gpucast.graph.recipe import Recipe
+from gpucast.models.recipe import Recipe
 from gpucast.profiling.bench import Bench, anonymous
 from gpucast.profiling.case import Case, Limits
 from gpucast.profiling.target import Target

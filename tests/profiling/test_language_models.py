@@ -10,9 +10,9 @@ from waiting import HANG_S
 
 from gpucast.dataset.load import load_generation
 from gpucast.generation import Generation
-from gpucast.graph.build import build_graph
-from gpucast.graph.memory import Lifetimes
-from gpucast.graph.recipe import Recipe
+from gpucast.graph.lifetimes import Lifetimes
+from gpucast.models.build import build_graph
+from gpucast.models.recipe import Recipe
 from gpucast.profiling.case import Case, make_case
 from gpucast.profiling.crawl import Crawl
 from gpucast.profiling.inventory import take_inventory

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from gpucast.graph.build import build_graph
+from gpucast.models.build import build_graph
 from gpucast.profiling.plan import make_plan
 
 pytest.importorskip("transformers")

@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from gpucast.graph.ops.torch_private import DispatchMode
-from gpucast.graph.recipe import Recipe
+from gpucast.capture.ops.torch_private import DispatchMode
+from gpucast.models.recipe import Recipe
 from gpucast.profiling.case import Case
 from gpucast.profiling.placement import load_placed, place
 from gpucast.workload import Workload

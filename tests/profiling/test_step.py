@@ -7,8 +7,8 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from gpucast import GpucastError
-from gpucast.graph.build import build_graph
-from gpucast.graph.recipe import Recipe
+from gpucast.models.build import build_graph
+from gpucast.models.recipe import Recipe
 from gpucast.profiling.case import Case
 from gpucast.profiling.measure import cpu_peak_bytes, measure
 from gpucast.profiling.step import ModelStep

@@ -2,9 +2,9 @@ import pytest
 from quantised_models import ATTENTION, DENSE, EXPERTS, HIDDEN, MLP, SPARSE, TABLE, compressed, group, saved
 
 from gpucast import GpucastError, predict, predict_generation
-from gpucast.graph.build import config_fields
-from gpucast.graph.models.quantisation import quantisation_of
-from gpucast.graph.recipe import Recipe
+from gpucast.models.build import config_fields
+from gpucast.models.quantisation import quantisation_of
+from gpucast.models.recipe import Recipe
 
 AWQ, GPTQ = ({"quant_method": method, "bits": 4, "group_size": 128} for method in ("awq", "gptq"))
 PACKED = 4 + 20 / 128  # a 16-bit scale and a 4-bit zero for each 128 weights

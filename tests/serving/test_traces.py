@@ -10,10 +10,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from gpucast import GpucastError, predict_generation
 from gpucast.graph.backend import DEFAULT_BACKEND
-from gpucast.graph.generation.cached import build_traces
 from gpucast.graph.generation.experts import expected_experts
 from gpucast.graph.generation.traces import DECODER_START_TOKENS
-from gpucast.graph.recipe import Recipe
+from gpucast.models.recipe import Recipe
+from gpucast.models.traces import build_traces
 from gpucast.workload import Workload
 
 BATCH, PROMPT, OUTPUT = 3, 37, 13

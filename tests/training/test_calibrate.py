@@ -8,7 +8,7 @@ from builtin_rows import MODELS, write_builtin_rows
 
 import gpucast
 from gpucast.dataset.load import load_measurements
-from gpucast.gnn.checkpoint import PACKAGED, load_checkpoint
+from gpucast.predictor.checkpoint import PACKAGED, load_checkpoint
 from gpucast.profiling.plan import make_plan
 from gpucast.training.calibrate import calibration_rows
 from gpucast.training.corpus import build_corpus

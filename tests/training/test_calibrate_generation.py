@@ -9,9 +9,9 @@ import pytest
 
 import gpucast
 from gpucast.dataset.rows import from_row
-from gpucast.gnn.checkpoint import PACKAGED, load_checkpoint
+from gpucast.predictor.checkpoint import PACKAGED, load_checkpoint
 from gpucast.training.calibrate import calibration_rows
-from gpucast.training.generation import answer_generations, generation_cases
+from gpucast.training.generation_head import answer_generations, generation_cases
 
 SIZES = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 16, "num_key_value_heads": 4}
 

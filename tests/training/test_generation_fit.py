@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from toy_language_rows import WIDTHS, generation_row
 
-from gpucast.gnn.checkpoint import load_checkpoint, save_checkpoint
+from gpucast.predictor.checkpoint import load_checkpoint, save_checkpoint
 from gpucast.serving.head import GenerationHead
-from gpucast.training.generation import answer_generations, generation_cases, with_generation
+from gpucast.training.generation_head import answer_generations, generation_cases, with_generation
 
 
 @pytest.fixture(scope="module")

@@ -5,10 +5,10 @@ import torch
 
 import gpucast
 from gpucast.dataset.measurement import Measurement
-from gpucast.gnn.overhead import Overhead
-from gpucast.graph.memory import Peak
-from gpucast.graph.recipe import Recipe
+from gpucast.graph.lifetimes import Peak
 from gpucast.hardware.catalogue import find_device
+from gpucast.models.recipe import Recipe
+from gpucast.predictor.overhead import Overhead
 from gpucast.training.overhead import MemoryCase, fit_overhead
 from gpucast.workload import Workload
 

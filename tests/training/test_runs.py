@@ -11,8 +11,8 @@ import pytest
 from builtin_rows import QUICK, write_builtin_rows
 
 from gpucast.dataset.load import load_measurements
-from gpucast.gnn.checkpoint import INDEX, load_checkpoint
 from gpucast.gnn.config import Config
+from gpucast.predictor.checkpoint import INDEX, load_checkpoint
 from gpucast.training.corpus import build_corpus
 from gpucast.training.sampling import row_weights
 from gpucast.training.scoring import answer_rows

@@ -10,13 +10,13 @@ from parallel_models import A100, single_gpu_step, timer, transformer
 from gpucast import arrays
 from gpucast.dataset.load import load_collectives
 from gpucast.dataset.measurement import Measurement
-from gpucast.gnn.checkpoint import load_checkpoint
-from gpucast.graph.recipe import Recipe
 from gpucast.hardware.links import find_link, find_network
 from gpucast.leaderboard.scaling_baselines import SCALING_BASELINES
+from gpucast.models.recipe import Recipe
 from gpucast.parallel.collectives import OPERATIONS, Ring, collective_ms
 from gpucast.parallel.schedule import Schedule
 from gpucast.parallel.work import step_works
+from gpucast.predictor.checkpoint import load_checkpoint
 from gpucast.training.corpus import build_corpus
 from gpucast.training.schedule import Case, fit_schedule, schedule_cases
 from gpucast.workload import Timing, Workload

@@ -14,12 +14,12 @@ import gpucast
 from gpucast.dataset.language_models import decoder_recipe, training_workload
 from gpucast.dataset.measurement import Measurement
 from gpucast.dataset.rows import to_row
-from gpucast.gnn.checkpoint import PACKAGED, load_checkpoint, save_checkpoint
-from gpucast.gnn.intervals import ranges
-from gpucast.graph.recipe import Recipe
 from gpucast.hardware.catalogue import find_device
+from gpucast.models.recipe import Recipe
 from gpucast.parallel.coverage import parallel_warnings
 from gpucast.parallel.schedule import Schedule
+from gpucast.predictor.checkpoint import PACKAGED, load_checkpoint, save_checkpoint
+from gpucast.predictor.intervals import ranges
 from gpucast.training import schedule as fit
 from gpucast.training.corpus import build_corpus
 from gpucast.training.fit import with_schedule

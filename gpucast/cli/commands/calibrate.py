@@ -40,7 +40,7 @@ def command(
 
 def _calibrate(data: list[str], out: Path, gpu: str | None, checkpoint: str | None, as_json: bool) -> None:
     from gpucast.dataset.load import load_generation, load_measurements
-    from gpucast.gnn.checkpoint import INDEX
+    from gpucast.predictor.checkpoint import INDEX
 
     folders = [Path(name) for name in data if (Path(name) / INDEX).is_file()]
     files = [name for name in data if Path(name) not in folders]
@@ -76,9 +76,9 @@ def _calibrate(data: list[str], out: Path, gpu: str | None, checkpoint: str | No
 
 
 def _suggest(gpu: str, checkpoint: str | None, plan: Path, as_json: bool) -> None:
-    from gpucast.gnn.checkpoint import load_checkpoint
     from gpucast.hardware.catalogue import find_device
     from gpucast.io.files import write_atomically
+    from gpucast.predictor.checkpoint import load_checkpoint
     from gpucast.training.suggest import plan_text, suggest_cases
 
     device = find_device(gpu)

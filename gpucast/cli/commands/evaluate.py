@@ -73,11 +73,11 @@ def command(
         settings = replace(settings, calibration_epochs=settings.epochs)
 
     from gpucast.cli.progress import progress_bars
-    from gpucast.gnn.checkpoint import load_checkpoint
     from gpucast.leaderboard import results
     from gpucast.leaderboard.checkpoint import load_scored_rows, score_checkpoint
     from gpucast.leaderboard.language import load_language
     from gpucast.leaderboard.runner import run_splits
+    from gpucast.predictor.checkpoint import load_checkpoint
     from gpucast.report.leaderboard import headline_markdown, scores_text, write_report
     from gpucast.training.corpus import Corpus, load_corpus
 

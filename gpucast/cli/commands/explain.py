@@ -45,7 +45,7 @@ def command(
     # Only now, since torch takes seconds to import and a bad recording need not wait for it.
     from gpucast.forecast.explain import step_tree
     from gpucast.forecast.remedy import remedied_forecast
-    from gpucast.forecast.session import open_session
+    from gpucast.forecast.step_forecaster import open_session
     from gpucast.forecast.step_tree import step_rows
 
     forecaster, request = open_session(model, gpu=gpu, prices=prices, checkpoint=checkpoint, **options)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from gpucast.graph.models.architectures import Architecture, find_architecture, list_architectures, named_fields
+from gpucast.models.architectures import Architecture, find_architecture, list_architectures, named_fields
 from gpucast.report.text_table import aligned
 
 _NUMBER_COLUMNS = {

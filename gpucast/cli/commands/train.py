@@ -28,8 +28,8 @@ def command(
     from dataclasses import replace
 
     from gpucast.errors import GpucastError
-    from gpucast.gnn.checkpoint import load_checkpoint
     from gpucast.gnn.config import read_config
+    from gpucast.predictor.checkpoint import load_checkpoint
 
     kept = load_checkpoint(networks) if networks else None
     if kept and (kept.calibrations or kept.calibration_rows):

@@ -8,8 +8,8 @@ from pathlib import PurePosixPath
 from gpucast.dataset.fetch import PinnedFile
 from gpucast.dataset.measurement import Measurement
 from gpucast.dataset.source import LeftOut, Rows, Source
-from gpucast.graph.models.architectures import find_architecture
 from gpucast.hardware.catalogue import find_device
+from gpucast.models.architectures import find_architecture
 from gpucast.workload import Timing, Workload
 
 _LOCKED_MHZ = {"B200": 1665.0, "H200": 1500.0}

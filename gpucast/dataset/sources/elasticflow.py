@@ -7,8 +7,8 @@ from pathlib import PurePosixPath
 from gpucast.dataset.fetch import PinnedFile
 from gpucast.dataset.measurement import Measurement
 from gpucast.dataset.source import LeftOut, Source
-from gpucast.graph.recipe import Recipe
 from gpucast.hardware.catalogue import find_device
+from gpucast.models.recipe import Recipe
 from gpucast.workload import Timing, Workload
 
 _RECIPES = {

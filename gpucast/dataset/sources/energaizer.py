@@ -9,8 +9,8 @@ from gpucast.dataset.fetch import PinnedFile
 from gpucast.dataset.language_models import BERT_LARGE
 from gpucast.dataset.measurement import Measurement
 from gpucast.dataset.source import LeftOut, Rows, Source
-from gpucast.graph.recipe import Recipe
 from gpucast.hardware.catalogue import find_device
+from gpucast.models.recipe import Recipe
 from gpucast.workload import Timing, Workload
 
 _GPUS = {"a10": "A10", "a100": "A100-PCIe-40GB", "dvfs": "A100-PCIe-40GB", "h100": "H100-SXM"}

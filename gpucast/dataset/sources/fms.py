@@ -7,9 +7,9 @@ from gpucast.dataset.fetch import PinnedFile
 from gpucast.dataset.language_models import training_workload
 from gpucast.dataset.measurement import Measurement
 from gpucast.dataset.source import LeftOut, Rows, Source
-from gpucast.graph.models.architectures import find_architecture
-from gpucast.graph.recipe import Recipe
 from gpucast.hardware.catalogue import find_device
+from gpucast.models.architectures import find_architecture
+from gpucast.models.recipe import Recipe
 from gpucast.workload import Timing, Workload
 
 

@@ -8,9 +8,9 @@ from statistics import median, quantiles
 from gpucast.dataset.fetch import PinnedFile
 from gpucast.dataset.measurement import Measurement
 from gpucast.dataset.source import LeftOut, Source
-from gpucast.graph.recipe import Recipe
 from gpucast.hardware.catalogue import find_device
 from gpucast.hardware.links import find_link
+from gpucast.models.recipe import Recipe
 from gpucast.workload import Timing, Workload
 
 _FILE_NAME = re.compile(r"(?P<gpu>.+?)_(?P<gpus>\d)_gpus_+(?P<type>float|half)_model_(?P<mode>inference|train)")

@@ -8,8 +8,8 @@ from typing import Any
 from gpucast.dataset.fetch import PinnedFile
 from gpucast.dataset.measurement import Measurement
 from gpucast.dataset.source import LeftOut, Source, zoo_recipe
-from gpucast.graph.recipe import Recipe
 from gpucast.hardware.catalogue import find_device
+from gpucast.models.recipe import Recipe
 from gpucast.workload import PrecisionName, Timing, Workload
 
 _RECIPES = {

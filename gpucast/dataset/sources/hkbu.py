@@ -6,8 +6,8 @@ from gpucast.dataset.fetch import PinnedFile
 from gpucast.dataset.language_models import BERT_LARGE, bert_recipe
 from gpucast.dataset.measurement import Measurement
 from gpucast.dataset.source import LeftOut, Source
-from gpucast.graph.recipe import Recipe
 from gpucast.hardware.catalogue import find_device
+from gpucast.models.recipe import Recipe
 from gpucast.workload import Timing, Workload
 
 _RECIPES = {

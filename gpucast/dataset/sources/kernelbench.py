@@ -7,8 +7,8 @@ from dataclasses import replace
 from gpucast.dataset.fetch import PinnedFile
 from gpucast.dataset.measurement import Measurement
 from gpucast.dataset.source import LeftOut, Rows, Source, operator_recipe
-from gpucast.graph.recipe import Recipe
 from gpucast.hardware.catalogue import find_device
+from gpucast.models.recipe import Recipe
 from gpucast.workload import Timing, Workload
 
 _IMAGES = {"batch": 16, "channels": 64, "size": 256}

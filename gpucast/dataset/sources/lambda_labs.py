@@ -9,10 +9,10 @@ from gpucast.dataset.fetch import PinnedFile
 from gpucast.dataset.language_models import BERT_LARGE, bert_recipe
 from gpucast.dataset.measurement import Measurement
 from gpucast.dataset.source import LeftOut, Source, zoo_recipe
-from gpucast.graph.recipe import Recipe
 from gpucast.hardware.catalogue import find_device
 from gpucast.hardware.device import Device
 from gpucast.hardware.links import find_link
+from gpucast.models.recipe import Recipe
 from gpucast.workload import Optimizer, PrecisionName, Timing, Workload
 
 

@@ -11,9 +11,9 @@ import yaml
 from gpucast.dataset.fetch import PinnedFile
 from gpucast.dataset.measurement import Measurement
 from gpucast.dataset.source import LeftOut, Rows, Source, zoo_recipe
-from gpucast.graph.recipe import Recipe
 from gpucast.hardware.catalogue import find_device
 from gpucast.hardware.device import Device
+from gpucast.models.recipe import Recipe
 from gpucast.workload import Optimizer, PrecisionName, Timing, Workload
 
 # By file: the device, and the memory in MiB that its driver reports. That the H100 is the SXM part is inferred.

@@ -10,9 +10,9 @@ from gpucast.dataset.fetch import PinnedFile
 from gpucast.dataset.language_models import decoder_recipe, training_workload
 from gpucast.dataset.measurement import Measurement
 from gpucast.dataset.source import Rows, Source
-from gpucast.graph.recipe import Recipe
 from gpucast.hardware.catalogue import find_device
 from gpucast.io.document_tables import markdown_rows
+from gpucast.models.recipe import Recipe
 from gpucast.workload import Timing
 
 # Layers, hidden size and heads, by billions of parameters.

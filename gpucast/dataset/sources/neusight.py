@@ -8,9 +8,9 @@ from typing import Any
 from gpucast.dataset.fetch import PinnedFile, fetch
 from gpucast.dataset.measurement import Measurement
 from gpucast.dataset.source import LeftOut, Source
-from gpucast.graph.recipe import Recipe
 from gpucast.hardware.catalogue import find_device
 from gpucast.hardware.device import Device
+from gpucast.models.recipe import Recipe
 from gpucast.workload import Timing, Workload
 
 ROOT = "scripts/asplos/"

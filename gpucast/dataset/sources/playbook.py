@@ -12,8 +12,8 @@ from gpucast.dataset.language_models import decoder_recipe, training_workload
 from gpucast.dataset.language_splits import subset_of
 from gpucast.dataset.measurement import Measurement
 from gpucast.dataset.source import LeftOut, Rows, Source
-from gpucast.graph.recipe import Recipe
 from gpucast.hardware.catalogue import find_device
+from gpucast.models.recipe import Recipe
 from gpucast.workload import Timing
 
 _SEQ_LEN, _GLOBAL_BATCH, _GPUS_PER_NODE = 4096, 256, 8

@@ -8,8 +8,8 @@ from gpucast.dataset.fetch import PinnedFile
 from gpucast.dataset.language_models import training_workload
 from gpucast.dataset.measurement import Measurement
 from gpucast.dataset.source import LeftOut, Rows, Source
-from gpucast.graph.models.architectures import find_architecture
 from gpucast.hardware.catalogue import find_device
+from gpucast.models.architectures import find_architecture
 from gpucast.workload import Timing
 
 # The master weights and the float32 reductions are inferred from the project's defaults.

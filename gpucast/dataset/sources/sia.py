@@ -12,8 +12,8 @@ from gpucast.dataset.fetch import PinnedFile
 from gpucast.dataset.language_models import bert_recipe
 from gpucast.dataset.measurement import Measurement
 from gpucast.dataset.source import Source
-from gpucast.graph.recipe import Recipe
 from gpucast.hardware.catalogue import find_device
+from gpucast.models.recipe import Recipe
 from gpucast.workload import Optimizer, PrecisionName, Timing, Workload
 
 

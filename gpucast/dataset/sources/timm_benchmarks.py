@@ -9,9 +9,9 @@ from gpucast.dataset.measurement import Measurement
 from gpucast.dataset.source import LeftOut, Source
 from gpucast.dataset.timm_models import NOT_IN_TIMM, fast_norms
 from gpucast.dataset.timm_results import parse_file_name, timm_measurements
-from gpucast.graph.recipe import Recipe
 from gpucast.hardware.catalogue import find_device
 from gpucast.io.tables import read_table
+from gpucast.models.recipe import Recipe
 
 # Inferred: in these GPUs' inference files, group-norm models beat the time that float32 norms need for memory alone.
 _RUN_WITH_FAST_NORM = ("RTX-3090", "RTX-4090")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gpucast.graph.generation.lengths import Growing
 from gpucast.graph.ir import Affine, Gemm, Graph, Kernel, Operand, element_bytes, total
 from gpucast.graph.transforms.edit import Edit
-from gpucast.graph.transforms.spelling import library_kernel
+from gpucast.graph.transforms.library_kernels import library_kernel
 
 PAGED_ATTENTION = "aten._scaled_dot_product_flash_attention"  # the network has learnt all engines' under this name
 FP8 = "float8_e4m3fn"

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from gpucast.graph.ir import Affine, Graph, Kernel, Kind, Node, Operand, total
 from gpucast.graph.transforms.edit import Edit, readers
-from gpucast.graph.transforms.spelling import library_kernel
+from gpucast.graph.transforms.library_kernels import library_kernel
 
 _QUANTISE = "fused.quantise"
 _OWN_KERNELS = ("matmul", "attention", "conv", "layer_norm")

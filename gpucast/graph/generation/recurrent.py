@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gpucast.graph.generation.attention import Formats
 from gpucast.graph.ir import Graph, Kernel, Operand, Storage
 from gpucast.graph.transforms.edit import Edit
-from gpucast.graph.transforms.spelling import library_kernel
+from gpucast.graph.transforms.library_kernels import library_kernel
 
 # The chunked kernels of flash-linear-attention and Mamba-2 pass over a layer's activations about a dozen times. They
 # write the state once for each chunk, and read it twice. Their arithmetic takes less time than that traffic.

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 from gpucast.graph.ir import Kernel, Operand, Phase
 from gpucast.graph.transforms.dataflow import HEAVY, Dataflow, extent
+from gpucast.graph.transforms.library_kernels import as_rows, library_kernel
 from gpucast.graph.transforms.regions import INPUT, POINTWISE, Region, Search
-from gpucast.graph.transforms.spelling import as_rows, library_kernel
 
 _ACTIVATIONS = ("silu", "gelu", "relu", "tanh", "sigmoid", "erf", "mish", "softplus", "elu", "leaky_relu")
 _ROOTS = ("rsqrt", "sqrt", "pow")

@@ -10,8 +10,8 @@ from gpucast.graph.ir import Affine, Graph, Kernel, Operand, Storage, per_graph,
 from gpucast.graph.quantisation import Format, Method, Quantisation, Runtime, Scheme, chosen_quantisation, units_of
 from gpucast.graph.transforms.dataflow import Dataflow, dataflow
 from gpucast.graph.transforms.edit import Edit
+from gpucast.graph.transforms.library_kernels import library_kernel
 from gpucast.graph.transforms.linear_layers import Layer, Use, frozen_layers
-from gpucast.graph.transforms.spelling import library_kernel
 from gpucast.graph.transforms.tensor import split_tensors, tensor_degrees
 from gpucast.hardware.device import Device
 from gpucast.workload import Workload

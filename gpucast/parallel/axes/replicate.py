@@ -1,6 +1,6 @@
 """DistributedDataParallel: each copy of the model has a process, and an all-reduce joins their gradients."""
 
-from gpucast.graph.memory import Storages
+from gpucast.graph.lifetimes import Storages
 from gpucast.parallel.axis import GRADIENT_FACTORS, Axis, Exchanges, StageState, gradient_exchanges
 from gpucast.parallel.rank import Stage
 from gpucast.workload import Workload

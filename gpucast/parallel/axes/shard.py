@@ -1,7 +1,7 @@
 """Sharded data parallelism: each GPU keeps a share of the optimizer's state, and perhaps of gradients and weights."""
 
 from gpucast.graph.ir import Role
-from gpucast.graph.memory import Storages
+from gpucast.graph.lifetimes import Storages
 from gpucast.parallel.axis import GRADIENT_FACTORS, Axis, Exchanges, StageState, gradient_exchanges
 from gpucast.parallel.collectives import by_source
 from gpucast.parallel.partition import outline

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from gpucast.factors import Factor
 from gpucast.graph.ir import Affine, Graph
-from gpucast.graph.memory import Storages
+from gpucast.graph.lifetimes import Storages
 from gpucast.hardware.device import Device
 from gpucast.hardware.links import find_link, find_network
 from gpucast.parallel.axis import Axis, Exchanges, StageState

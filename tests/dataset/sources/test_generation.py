@@ -8,7 +8,7 @@ import pytest
 from gpucast.dataset.load import load_generation, load_measurements, load_operators
 from gpucast.dataset.public import find_sources, load_source
 from gpucast.dataset.rows import to_row
-from gpucast.graph.models.architectures import find_architecture
+from gpucast.models.architectures import find_architecture
 
 pytestmark = pytest.mark.usefixtures("mirror")
 

@@ -8,7 +8,7 @@ from operator_rows import find_operator, find_operators, imported_operators
 from gpucast.dataset.load import load_measurements, load_operators
 from gpucast.dataset.public import find_sources, load_source
 from gpucast.dataset.splits import split_runs
-from gpucast.graph.build import build_graph
+from gpucast.models.build import build_graph
 
 pytestmark = pytest.mark.usefixtures("mirror")
 

@@ -12,8 +12,8 @@ from gpucast.dataset.public import list_sources, load_source
 from gpucast.dataset.rows import to_row
 from gpucast.dataset.source import ZOO_PREFIX
 from gpucast.dataset.sources.neusight import load_published
-from gpucast.graph.models.load import load_example
 from gpucast.metrics import mape
+from gpucast.models.load import load_example
 
 pytestmark = pytest.mark.usefixtures("mirror")
 

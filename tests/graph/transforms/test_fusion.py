@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn import functional
 from transform_models import HIDDEN, TOKENS, VOCABULARY, check_consistent, decoder_graph, peak_bytes, saved_bytes
 
-from gpucast.graph.ops.one_node import operator_graph
+from gpucast.capture.ops.one_node import operator_graph
 from gpucast.graph.transforms.compiled import compiled_storages
 from gpucast.graph.transforms.fusion import fuse_kernels
 from gpucast.parallel.axes import rank_graph

@@ -5,9 +5,9 @@ from torch import nn
 from torch.nn import functional
 from transform_models import BLOCK_WEIGHTS, HIDDEN, TOKENS, check_consistent, decoder_graph, peak_bytes, role_bytes
 
+from gpucast.capture.ops.one_node import operator_graph
 from gpucast.errors import GpucastError
-from gpucast.graph.ops.one_node import operator_graph
-from gpucast.graph.quantisation import Quantisation, Rule, Runtime, Scheme
+from gpucast.graph.quantisation import ModuleRule, Quantisation, Runtime, Scheme
 from gpucast.graph.transforms.quantise import quantise_weights
 from gpucast.hardware.catalogue import find_device
 from gpucast.parallel.axes import rank_graph
@@ -87,7 +87,7 @@ def test_a_model_without_linear_layers_is_refused():
 def test_modules_can_be_left_alone():
     graph = decoder_graph(mode="infer")
     narrow = quantise_weights(
-        graph, Quantisation((Rule(("blocks.0", "blocks.*.down"), None),), Scheme("int8", 8)), Runtime()
+        graph, Quantisation((ModuleRule(("blocks.0", "blocks.*.down"), None),), Scheme("int8", 8)), Runtime()
     )
     assert shed_bytes(graph, narrow) == BLOCK_WEIGHTS - 2 * HIDDEN**2
 

@@ -1,0 +1,265 @@
+"""Answers about one model from one checkpoint. `predict`, `sweep` and `explain` all come through here."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gpucast.errors import GpucastError
+from gpucast.forecast.assumptions import changed_keywords, hardware_fields
+from gpucast.forecast.caveats import ThinOperators, host_warning, node_warnings, scope_warnings
+from gpucast.forecast.choice import Choice
+from gpucast.forecast.footprint import Footprint, Footprints
+from gpucast.forecast.prediction import Prediction
+from gpucast.forecast.prices import price_per_hour, read_prices
+from gpucast.forecast.request import Hardware, Request, check_agreement, find_hardware, make_request
+from gpucast.forecast.traced_model import MODEL_KEYWORDS, Model, TracedModel
+from gpucast.forecast.utilisation import peak_ms
+from gpucast.gnn.encode import encode
+from gpucast.gnn.setting import Setting
+from gpucast.graph.backend import Backend
+from gpucast.graph.ir import Affine, Graph, per_graph
+from gpucast.graph.times import LIMITS, StepTime
+from gpucast.graph.transforms.quantise import (
+    formats_text,
+    quantise_weights,
+    schemes_in,
+    step_quantisation,
+)
+from gpucast.parallel.coverage import parallel_warnings
+from gpucast.parallel.partition import outline
+from gpucast.parallel.rank import ParallelStep
+from gpucast.predictor.checkpoint import load_checkpoint
+from gpucast.predictor.intervals import by_answer, step_ranges
+from gpucast.predictor.predictor import Predictor
+from gpucast.predictor.steps import Question, TimedStep, check_step, output_columns, time_steps
+from gpucast.workload import Workload
+
+_backend_of = lru_cache(maxsize=256)(Backend.of)
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """A prediction with what it was made from."""
+
+    prediction: Prediction
+    graph: Graph  # that one rank runs, with all the stages of a pipeline
+    step: StepTime  # one micro-batch and the optimizer, on one GPU
+    parallel: ParallelStep  # the whole step, before any wait for input
+
+
+class _Captured:
+    """A graph, and all that is derived from it once."""
+
+    def __init__(self, graph: Graph, predictor: Predictor) -> None:
+        self.graph, self.encoded = graph, encode(graph)
+        self.footprints = Footprints(graph, predictor)
+        fixed = graph.forward_flops(0)
+        self.flops = Affine(fixed, graph.forward_flops(1) - fixed)
+
+
+class StepForecaster:
+    def __init__(self, traced: TracedModel, predictor: Predictor, prices: Mapping[str, float] | None = None) -> None:
+        """`prices` are those of `read_prices`."""
+        self.traced, self.predictor, self.prices = traced, predictor, prices
+        self._thin = per_graph(partial(ThinOperators, predictor.scope))
+        self._by_graph: dict[int, _Captured] = {}
+        self._by_workload: dict[tuple[Workload, Backend], _Captured] = {}
+
+    def request(self, hardware: Hardware, options: Mapping[str, Any], is_largest: bool = False) -> Request:
+        """`options` are those of `make_request`."""
+        if is_largest and not options.get("global_batch"):
+            options = {**options, "batch": options.get("micro_batches") or self.traced.batch}
+        is_sized = options.get("batch") is not None or options.get("global_batch") is not None
+        return make_request(hardware, 1 if is_sized else self.traced.batch, **options)
+
+    def predict(self, requests: Sequence[Request]) -> list[Prediction]:
+        return [each.prediction for each in self.forecast(requests)]
+
+    def largest(self, requests: Sequence[Request], choice: Choice) -> list[Request]:
+        """Each with the largest batch that fits, or within a global batch the largest micro-batch."""
+        return [
+            next(filter(self.fits, each.in_micro_batches(each.global_batch)[::-1]), each)
+            if each.global_batch
+            else each.varied(batch=self.max_batch(each) or each.workload.batch)
+            for each in requests
+        ]
+
+    def forecast(self, requests: Sequence[Request]) -> list[Forecast]:
+        """Answer requests that have passed `check`, all in one batched pass of the network."""
+        captures = list(map(self._capture, requests))
+        requests = list(map(_as_run, requests, captures))
+        questions = [
+            Question(
+                Setting(each.device, each.workload, self.predictor.calibration(each.device).timing),
+                own.encoded,
+                own.graph,
+            )
+            for each, own in zip(requests, captures, strict=True)
+        ]
+        steps = time_steps(self.predictor, questions)
+        values = output_columns(steps)
+        ends = step_ranges(self.predictor.intervals, values, [step.uncertainty for step in steps])
+        return list(map(self._finish, requests, captures, steps, by_answer(values, ends)))
+
+    def check(self, request: Request) -> _Captured:
+        """Raise if the model cannot be run this way."""
+        check_agreement(workload := request.workload)
+        captured = self._capture(request)
+        check_step(captured.graph, request.device, workload)
+        if request.is_largest and captured.graph.only_batch is not None:
+            raise GpucastError(f"{self.traced.name} is traced one batch at a time, so give numbers, not max.")
+        if request.feed.tokens and not captured.graph.seq_len:
+            raise GpucastError(f"{self.traced.name} takes no token ids, so give samples in place of tokens.")
+        return captured
+
+    def fits(self, request: Request) -> bool:
+        """False too if the model cannot be run this way. It needs no times, and so is much quicker than a forecast."""
+        try:
+            return self.footprint(request).fits
+        except GpucastError:
+            return False
+
+    def footprint(self, request: Request) -> Footprint:
+        return self.check(request).footprints.at(request.device, request.workload)
+
+    def graph(self, request: Request) -> Graph:
+        """The whole model's, as it was traced."""
+        return self._capture(request).graph
+
+    def max_batch(self, request: Request) -> int | None:
+        return self._capture(request).footprints.max_batch(request.device, request.workload)
+
+    def _capture(self, request: Request) -> _Captured:
+        key = request.workload, _backend_of(request.device)
+        if key not in self._by_workload:
+            graph = self.traced.graph(*key)
+            if id(graph) not in self._by_graph:
+                self._by_graph[id(graph)] = _Captured(graph, self.predictor)
+            self._by_workload[key] = self._by_graph[id(graph)]
+        return self._by_workload[key]
+
+    def _finish(self, request: Request, captured: _Captured, timed: TimedStep, outputs: dict[str, Any]) -> Forecast:
+        device, workload, feed, predictor = request.device, request.workload, request.feed, self.predictor
+        step, parallel, uncertainty, rank = timed
+        replicas, seq_len = workload.replicas, captured.graph.seq_len
+        samples = workload.batch * workload.accumulate * replicas
+        input_ms = 1000 * samples / feed.max_samples_per_s
+        latency_ms = max(parallel.latency_ms, input_ms)
+        outputs["latency_ms"] = latency_ms
+        outputs["latency_range_ms"] = tuple(max(end_ms, input_ms) for end_ms in outputs["latency_range_ms"])
+        single_ms = max(parallel.single_gpu_ms, input_ms / replicas)
+
+        footprint = captured.footprints.at(device, workload)
+        max_batch = captured.footprints.max_batch(device, workload)
+        warnings = [] if footprint.fits else [_does_not_fit(request, footprint, max_batch)]
+        warnings += [*captured.graph.warnings, *self._thin(rank).warnings(step)]
+        warnings += parallel_warnings(predictor.schedule.measured, captured.graph, device, workload)
+        warnings += scope_warnings(predictor.scope, device, workload, captured.graph, step)
+        warnings += node_warnings(request)
+        limit = "input" if input_ms > parallel.latency_ms else self._limit(workload, timed)
+        if limit == "launch":
+            warnings.append(host_warning(workload, uncertainty.reasons))
+        steps = math.ceil(feed.tokens / seq_len / samples if feed.tokens and seq_len else (feed.samples or 0) / samples)
+        samples_per_s, epoch_s = 1000 * samples / latency_ms, steps * latency_ms / 1000 if steps else None
+        graph, recipe = captured.graph, self.traced.recipe
+        quantisation, runtime = step_quantisation(graph, workload, device)
+        as_run = quantise_weights(graph, quantisation, runtime) if quantisation else graph
+        busy_ms = peak_ms(as_run, device, workload.numerics, workload.batch) * samples / workload.batch / workload.gpus
+        settings = changed_keywords(recipe) | changed_keywords(workload)
+        if graph.eager_attention:
+            settings["attention"] = "explicit"
+        if quantisation:
+            settings["weights"] = formats_text(schemes_in(graph, quantisation, runtime), workload)
+            settings = {name: value for name, value in settings.items() if value is not None}
+        elif graph.quantisation and not workload.weights:
+            warnings.append("The config's quantised weights cannot be trained this way, so they are widened.")
+        price = price_per_hour(self.prices, request) if self.prices else None
+        if self.prices and price is None:
+            warnings.append(f"There is no price for the {request.node.instance or device.name}.")
+        per_s = price / 3600 if price is not None and footprint.fits else None
+        prediction = Prediction(
+            model=self.traced.name,
+            batch=workload.batch,
+            mode=workload.mode,
+            precision=workload.precision,
+            **hardware_fields(request),
+            strategy=workload.strategy,
+            model_class=captured.graph.model_class or None,
+            size=graph.size or (None if seq_len else recipe.size),
+            seq_len=seq_len or (None if graph.size else recipe.seq_len),
+            settings=settings,
+            **outputs,
+            samples_per_step=samples,
+            samples_per_s=samples_per_s,
+            tokens_per_s=samples_per_s * seq_len if seq_len else None,
+            # Winograd's convolutions need fewer FLOPs than are counted, and some boards run above their nominal clock.
+            mfu=min(busy_ms / latency_ms, 1.0),
+            limit=limit,
+            scaling_efficiency=single_ms / latency_ms * replicas / workload.gpus,
+            exposed_communication_ms=parallel.exposed_communication_ms,
+            epoch_s=epoch_s,
+            flops=captured.flops.at(workload.batch),
+            parameters=captured.graph.parameters,
+            peak_allocated_bytes=footprint.allocated_bytes,
+            peak_device_bytes=footprint.device_bytes,
+            memory_bytes=footprint.parts_bytes,
+            fits=footprint.fits,
+            max_batch=max_batch,
+            price_per_hour=price,
+            cost_per_million_samples=per_s and per_s * 1e6 / samples_per_s,
+            cost_per_epoch=per_s and epoch_s and per_s * epoch_s,
+            calibrated=predictor.is_calibrated(device),
+            warnings=warnings,
+        )
+        return Forecast(prediction, rank, step, parallel)
+
+    def _limit(self, workload: Workload, timed: TimedStep) -> str:
+        step, parallel = timed.single, timed.whole
+        parts_ms, passes = step.limits_ms, workload.accumulate * workload.pipeline_batches[0]
+        if passes != parallel.optimizer_share:
+            node_ms = step.node_ms * node_repeats(timed.graph, workload, parallel)
+            parts_ms = np.bincount(step.node_limit, node_ms, len(LIMITS))
+        shares = parts_ms.tolist()
+        computing_ms = parallel.latency_ms - parallel.exposed_communication_ms
+        if parallel.exposed_communication_ms > max(shares) / sum(shares) * computing_ms:
+            return "link"
+        return LIMITS[shares.index(max(shares))]
+
+
+def open_session(
+    model: Model, gpu: Any, checkpoint: str | Path | None = None, prices: Any = None, **options: Any
+) -> tuple[StepForecaster, Request]:
+    """`options` are the other keywords of `predict`."""
+    traced = TracedModel(model, **{name: options.pop(name) for name in MODEL_KEYWORDS if name in options})
+    predictor = load_checkpoint(checkpoint)
+    hardware = find_hardware(gpu, predictor)
+    read = None if prices is None else read_prices(prices, [hardware.device])
+    forecaster = StepForecaster(traced, predictor, read)
+    forecaster.check(request := forecaster.request(hardware, options))
+    return forecaster, request
+
+
+def node_repeats(graph: Graph, workload: Workload, parallel: ParallelStep) -> np.ndarray:
+    """How often a rank runs each node in a step: once for each micro-batch, or its share of the optimizer."""
+    passes = workload.accumulate * workload.pipeline_batches[0]
+    return np.where(outline(graph).optimizer, parallel.optimizer_share, passes)
+
+
+def _as_run(request: Request, captured: _Captured) -> Request:
+    """A module that is wrapped in `torch.compile`, or has its checkpointing on, runs so without being asked."""
+    if captured.graph.checkpointed and request.workload.recompute == "none":
+        request = request.varied(recompute="full")
+    return request.varied(compile=True) if captured.graph.compiled else request
+
+
+def _does_not_fit(request: Request, footprint: Footprint, max_batch: int | None) -> str:
+    advice = {None: "", 0: " No batch fits."}.get(max_batch, f" The largest batch that fits is {max_batch}.")
+    return (
+        f"Does not fit: it needs {footprint.device_bytes / 2**30:,.1f} GiB, and the {request.device.name} has "
+        f"{request.device.usable_memory_bytes / 2**30:,.1f} GiB.{advice}"
+    )

@@ -1,0 +1,1 @@
+"""All that a checkpoint holds, and the times and intervals that it gives."""

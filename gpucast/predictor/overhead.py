@@ -1,0 +1,64 @@
+"""The CUDA context and the allocator's cache, which `nvidia-smi` shows on top of the allocated memory."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gpucast.graph.ir import Graph
+from gpucast.graph.lifetimes import Peak
+from gpucast.hardware.device import Device
+
+
+class MemoryUse(NamedTuple):
+    """The figures of a step on which its overhead depends. A fit gives a tensor of rows for each."""
+
+    allocated_bytes: float
+    resident_bytes: float  # the weights and the optimizer's state
+    is_amd: float
+    amd_convolving_bytes: float  # all of the allocated ones, if a model with convolutions runs on AMD
+
+    @classmethod
+    def of(cls, peak: Peak, device: Device, convolves: bool = False) -> "MemoryUse":
+        is_amd, resident_bytes = device.vendor == "AMD", peak.by_role["weight"] + peak.by_role["optimizer"]
+        return cls(peak.allocated_bytes, resident_bytes, is_amd, peak.allocated_bytes * (is_amd and convolves))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Overhead:
+    """The defaults are for a checkpoint whose training data holds no memory figures."""
+
+    context_bytes: float = 2.0**30
+    # Blocks that are freed and reused leave spare room in the allocator's cache, of this share of their bytes.
+    spare_share: float = 0.1
+    # The allocator gives its cache back before it runs out, all but the gaps in segments that are still in use. This
+    # share is not fitted, since a run with room to spare does not show it.
+    gap_share: float = 0.05
+    # The weights and the optimizer's state are allocated once. A large tensor's block is rounded up to 2 MiB only.
+    resident_spare_share: float = 0.0
+    amd_context_bytes: float = 2.0**31
+    # On AMD, models with convolutions leave this multiple of their peak in the allocator's cache.
+    amd_cache_factor: float = 0.8
+
+    def needed_bytes(self, peak: Peak, device: Device) -> int:
+        """Return the bytes that decide whether a step fits."""
+        return round(self._with_spare_room(MemoryUse.of(peak, device), min(self.gap_share, self.spare_share)))
+
+    def device_bytes(self, peak: Peak, device: Device, convolves: bool) -> int:
+        """Return what `nvidia-smi` shows. It is above the GPU's memory only where `needed_bytes` is."""
+        unpressed_bytes = round(self.unpressed_bytes(MemoryUse.of(peak, device, convolves)))
+        return max(self.needed_bytes(peak, device), min(unpressed_bytes, device.usable_memory_bytes))
+
+    def unpressed_bytes(self, use: MemoryUse) -> float:
+        """Return what `nvidia-smi` would show if the GPU had room for all that the allocator caches."""
+        return self._with_spare_room(use, self.spare_share) + self.amd_cache_factor * use.amd_convolving_bytes
+
+    def context_bytes_on(self, device: Device) -> float:
+        return self.amd_context_bytes if device.vendor == "AMD" else self.context_bytes
+
+    def _with_spare_room(self, use: MemoryUse, share: float) -> float:
+        context_bytes = use.is_amd * self.amd_context_bytes + (1 - use.is_amd) * self.context_bytes
+        spare_bytes = share * (use.allocated_bytes - use.resident_bytes)
+        return context_bytes + use.allocated_bytes + spare_bytes + self.resident_spare_share * use.resident_bytes
+
+
+def convolves(graph: Graph) -> bool:
+    return any(kernel.kind == "conv" for kernel in graph.kernels)
