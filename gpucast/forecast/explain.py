@@ -12,7 +12,7 @@ from gpucast.forecast.prediction import Prediction
 from gpucast.forecast.remedy import remedied_forecast
 from gpucast.forecast.request import Request
 from gpucast.forecast.step_forecaster import StepForecaster, open_session
-from gpucast.forecast.time_tree import step_tree, tree_rows
+from gpucast.forecast.time_tree import part_rows, step_tree
 from gpucast.forecast.traced_model import Model
 from gpucast.io.settings import check_keys
 from gpucast.recorder.tree import MAX_LEVELS
@@ -41,7 +41,7 @@ def explain(model: Model, *, gpu: str | Path, depth: int | None = 3, **options: 
         check_count("depth", depth, MAX_LEVELS)
     forecaster, request = open_session(model, gpu=gpu, **options)
     forecast = remedied_forecast(forecaster, request)
-    table = pd.DataFrame(tree_rows(step_tree(forecast, request.workload), depth))
+    table = pd.DataFrame(part_rows(step_tree(forecast, request.workload), depth))
     table.attrs["warnings"] = forecast.prediction.warnings
     table.attrs["prediction"] = forecast.prediction.to_dict()
     return table

@@ -80,7 +80,7 @@ class GenerationForecaster:
             engine_version=self.predictor.generation.newest_release(generation.engine) or None,
             precision=workload.precision,
             weights=formats_text(rank.schemes, workload) or workload.precision,
-            kv_cache="fp8" if rank.setup.cache_dtype == FP8 else generation.kv_cache or workload.precision,
+            kv_cache="fp8" if rank.config.cache_dtype == FP8 else generation.kv_cache or workload.precision,
             prompt_tokens=generation.prompt_tokens,
             output_tokens=generation.output_tokens,
             batch=None if generation.steady else workload.batch,

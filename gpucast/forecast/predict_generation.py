@@ -14,7 +14,7 @@ from gpucast.forecast.grid import COUNTS, Grid, Progress, Table, check_values, c
 from gpucast.forecast.prices import read_prices
 from gpucast.forecast.remedy import with_remedies
 from gpucast.forecast.request import GENERATION_KEYWORDS
-from gpucast.forecast.time_tree import token_tree, tree_rows
+from gpucast.forecast.time_tree import part_rows, token_tree
 from gpucast.forecast.traced_model import Model, is_module
 from gpucast.generation import CacheFormat, Engine
 from gpucast.predictor.checkpoint import load_checkpoint
@@ -132,7 +132,7 @@ class GenerationGrid(Grid):
         if not explain:
             return prediction, None
         tree = token_tree(forecaster.predictor, forecaster.check(request), prediction)
-        return replace(prediction, breakdown=tree_rows(tree, depth)), tree
+        return replace(prediction, breakdown=part_rows(tree, depth)), tree
 
     def answer_all(self, show: Progress = lambda what, done, total: None) -> Table:
         labelled = (({"model": each.recipe.model}, each) for each in self._forecasters)

@@ -110,7 +110,7 @@ def sum_of(name: str, children: list[Part]) -> Part:
     return parent_of(name, children, **{key: sum(child.figures[key] for child in children) for key in _FIGURES})
 
 
-def tree_rows(root: Part, depth: int | None) -> list[dict[str, Any]]:
+def part_rows(root: Part, depth: int | None) -> list[dict[str, Any]]:
     return [
         {
             "path": path,

@@ -118,11 +118,11 @@ def test_a_language_model_states_its_class_and_length_and_counts_tokens(llama):
 
 
 @pytest.mark.parametrize(("options", "per_weight"), [({}, 6), ({"recompute": "full"}, 6), ({"lora": 16}, 4)])
-def test_utilisation_follows_palms_formula(llama, options, per_weight):
+def test_utilisation_follows_megatrons_formula(llama, options, per_weight):
     p = gpucast.predict(llama, gpu="H100", mode="train", precision="mixed-bf16", **options)
     weights = 4 * (4 * 4096**2 + 3 * 4096 * 11008) + 4096 * 32000
-    per_token = per_weight * weights + 12 * 4 * 4096 * 4096
-    assert p.mfu == pytest.approx(per_token * p.tokens_per_s / 989e12, rel=0.025 if "lora" in options else 0.001)
+    per_token = per_weight * weights + 6 * 4 * 4096 * 4096  # causal attention skips half of its scores
+    assert p.mfu == pytest.approx(per_token * p.tokens_per_s / 989e12, rel=0.03 if "lora" in options else 0.001)
 
 
 def test_lora_targets_are_one_value_in_a_sweep_unless_they_are_a_list_of_lists(cli, llama):

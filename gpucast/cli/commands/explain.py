@@ -43,10 +43,9 @@ def command(
     steps = find_steps(read_run(recording, run), step_phase or "step") if recording else None
 
     # Only now, since torch takes seconds to import and a bad recording need not wait for it.
-    from gpucast.forecast.explain import step_tree
     from gpucast.forecast.remedy import remedied_forecast
     from gpucast.forecast.step_forecaster import open_session
-    from gpucast.forecast.step_tree import step_rows
+    from gpucast.forecast.time_tree import part_rows, step_tree
 
     forecaster, request = open_session(model, gpu=gpu, prices=prices, checkpoint=checkpoint, **options)
     forecast = remedied_forecast(forecaster, request)
@@ -60,7 +59,7 @@ def command(
         write_atomically(html, explanation_page(request, forecast, root, *curves, job))
 
     if as_json:
-        rows, stated = step_rows(root, depth), {"prediction": forecast.prediction.to_dict()}
+        rows, stated = part_rows(root, depth), {"prediction": forecast.prediction.to_dict()}
         print(json.dumps(job.as_dict() | stated if job else [rows[0] | stated, *rows[1:]], indent=2))
     else:
         print(forecast.prediction, end="\n\n")
