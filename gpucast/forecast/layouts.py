@@ -136,7 +136,7 @@ class _Search:
 
     def rows(self, show: Progress) -> list[Row]:
         """Of two layouts that differ only in `sequence_parallel`, the quicker stands for both."""
-        meshes, fitting, rows = self.meshes(), [], []
+        meshes, fitting, rows = self.meshes(), [], list[Row]()
         for done, mesh in enumerate(meshes):
             show("Checking memory", done, len(meshes))
             fitting += self.fitting(mesh)

@@ -184,6 +184,7 @@ def _rows(kernel: Kernel, main: Operand | None) -> tuple[float, float, float, fl
         return 0, 0, 0, 0
     output, batched = kernel.outputs[0], main.batch_dim is not None
     values, channels_first = math.prod(main.shape), main.layout != "channels_last" and len(main.shape) > 2
+    rows: float
     if "weight_norm" in kernel.op:
         # A row is all that shares one norm, such as a whole filter. The last dimension is only its width in taps.
         rows, rows_grow = math.prod(kernel.outputs[1].shape), False

@@ -56,7 +56,7 @@ def _cache(settings: Settings) -> str | None:
     named = settings.get("kv_cache_quant_algo") or settings.get("kv_cache_scheme")
     if isinstance(named, dict):
         return f"{'fp' if named['type'] == 'float' else named['type']}{named['num_bits']}"
-    return None if str(named).lower() == "none" else named.lower()
+    return None if str(named).lower() == "none" else str(named).lower()
 
 
 def _fp8(settings: Settings) -> Rules:

@@ -97,6 +97,7 @@ def _cut_group(graph: Graph, quantisation: Quantisation, runtime: Runtime, ranks
     share = split_tensors(graph, ranks)
     for layer, scheme in quantised_layers(graph, quantisation, runtime):
         whole, own = (each.kernels[each.nodes[layer.uses[0].node].kernel].gemm for each in (graph, share))
+        assert whole and own
         inputs = scheme.group_inputs
         if layer.is_stack and scheme.library in ("awq", "gptq"):
             inputs = min(inputs, _SMALLEST_EXPERT_GROUP)
