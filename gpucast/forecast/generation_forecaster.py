@@ -38,9 +38,9 @@ class GenerationForecaster:
         assert generation
         check_agreement(workload)
         question = GenerationQuestion.of(self._model, Setting(device, workload), generation)
-        # Whoever has calibrated an engine on a GPU has a release that runs there.
-        if not self.predictor.is_calibrated(device, generation.engine):
-            check_support(question.rank, device, workload, generation)
+        check_support(
+            question.rank, device, workload, generation, self.predictor.is_calibrated(device, generation.engine)
+        )
         return question
 
     def predict(self, requests: Sequence[Request]) -> list[GenerationPrediction]:

@@ -34,10 +34,15 @@ _SUPPORT: dict[Engine, Support] = {
 }
 
 
-def check_support(rank: Rank, device: Device, workload: Workload, generation: Generation) -> None:
-    """Raise a `GpucastError` if the engine would not start, and name what would."""
+def check_support(
+    rank: Rank, device: Device, workload: Workload, generation: Generation, is_calibrated: bool = False
+) -> None:
+    """Raise a `GpucastError` if the engine would not start, and name what would.
+
+    Whoever has calibrated the engine on this GPU has a release that runs there, so only the split is then checked.
+    """
     engine = generation.engine
-    if fault := _fault(engine, rank, device, workload):
+    if not is_calibrated and (fault := _fault(engine, rank, device, workload)):
         others = [other for other in _SUPPORT if not _fault(other, rank, device, workload)]
         raise GpucastError(f"{fault} " + (f"It runs under {' or '.join(others)}." if others else "Take other weights."))
     config = rank.config

@@ -13,6 +13,17 @@ LAYERS, HIDDEN, INNER, VOCABULARY = 2, 4096, 14336, 32000
 SIZES = {"hidden_size": HIDDEN, "intermediate_size": INNER, "vocab_size": VOCABULARY}
 SIZES |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
 KINDS = {"grouped": 1, "window": 1, "experts": 2}  # with the feed-forward layers that one token passes in a block
+
+
+def starts(question):
+    """Whether the engine runs on the GPU with those weights."""
+    gpu, engine = question["gpu"], question["engine"]
+    without_fp8 = {"vllm": (), "sglang": ("T4",)}.get(engine, ("T4", "A100"))
+    return not (engine == "tensorrt-llm" and gpu in ("T4", "MI300X")) and not (
+        question["weights"] == "fp8" and gpu in without_fp8
+    )
+
+
 QUESTIONS = st.fixed_dictionaries(
     {
         "gpu": st.sampled_from(["T4", "L4", "RTX-4090", "A100", "H100", "B200", "GB10", "MI300X"]),
@@ -21,7 +32,7 @@ QUESTIONS = st.fixed_dictionaries(
         "gpus": st.sampled_from([1, 2]),
         "host": st.sampled_from(["typical", "100"]),
     }
-)
+).filter(starts)
 
 
 @pytest.fixture(scope="module")
