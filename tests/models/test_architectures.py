@@ -72,7 +72,7 @@ def test_the_hubs_spellings_are_forgiven(spelling, name):
     assert find_architecture(spelling).name == name
 
 
-@pytest.mark.parametrize("name", ["resnet50", "llama-27b", "llama-3.1-8b-fp8", "hf:meta-llama/Llama-3.1-8B", ""])
+@pytest.mark.parametrize("name", ["resnet50", "llama-27b", "llama-3.1-8b-vision", "hf:meta-llama/Llama-3.1-8B", ""])
 def test_other_names_are_left_alone(name):
     assert match_architecture(name) is None
     assert spelt_out(Recipe(model=name)) == Recipe(model=name)
@@ -90,7 +90,7 @@ def test_a_near_miss_gets_a_suggestion():
 
 
 def test_all_names_of_a_model_spell_one_recipe():
-    recipes = {spelt_out(Recipe(model=name, seq_len=64)) for name in ("llama-3-8b", "Llama-3.1-8B")}
+    recipes = {spelt_out(Recipe(model=name, seq_len=64)) for name in ("llama-3.1-8b", "meta-llama/Llama-3.1-8B")}
     assert recipes == {find_architecture("llama-3.1-8b").recipe(seq_len=64)}
     assert split_name("llama-3-8b") == ("transformers", "llama")
 
