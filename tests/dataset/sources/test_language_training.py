@@ -22,7 +22,7 @@ def rows_of(module):
 def describe(row):
     fields, workload = json.loads(row.recipe.config), row.workload
     return {
-        **{name: getattr(workload, name) for name in workload.__slots__},
+        **{name: getattr(workload, name) for name in workload.__dataclass_fields__},
         "gpu": row.device.name,
         "system": row.system,
         "shape": (fields["num_hidden_layers"], fields["hidden_size"]),
