@@ -52,7 +52,7 @@ def with_remedies(forecaster: "StepForecaster | GenerationForecaster", request: 
     """The request's prediction. If it does not fit, its first warning and `fits_with` say what does."""
     if prediction.fits:
         return prediction
-    found = remedies(forecaster, request)
+    found: list[Remedy] = remedies(forecaster, request)
     first, *others = prediction.warnings
     warnings = [" ".join([first, *map(str, found)]), *others]
     return replace(prediction, warnings=warnings, fits_with=[remedy.keywords for remedy in found])
