@@ -71,7 +71,7 @@ class GenerationForecaster:
             warnings[0] += (
                 f" It needs {memory.needed_bytes / 2**30:,.1f} GiB of each GPU, "
                 f"with {memory.weight_bytes / 2**30:,.1f} for weights, "
-                f"and the {request.device.name} has {request.device.usable_memory_bytes / 2**30:,.1f}."
+                f"and the {request.device.name} has {request.device.usable_memory_bytes / 2**30:,.1f} GiB."
             )
         return GenerationPrediction(
             model=self.recipe.model,

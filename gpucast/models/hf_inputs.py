@@ -141,10 +141,6 @@ class _Inputs:
         recipe = self._recipe
         if getattr(self._config, "audio_config", None) is not None and self._main == "input_ids":
             self.warnings.append("The step has no sound, so the model's audio tower did not run.")
-        if "quantization_config" in json.loads(recipe.config):
-            self.warnings.append(
-                "The config's quantization is left out: weights have the dtype of the chosen precision."
-            )
         if training and json.loads(recipe.config).get("gradient_checkpointing"):
             self.warnings.append("The config's gradient_checkpointing has no effect here: recompute decides.")
         if recipe.size and "pixel_values" not in self.given and self._model not in _images:

@@ -94,7 +94,7 @@ def test_a_refusal_needs_more_memory_than_there_is(dense):
     for options in ({"engine": "transformers"}, {"prompt_tokens": 11 * 2**20}):
         most = predict_generation(dense, gpu="L4", **options).max_batch
         answer = predict_generation(dense, gpu="L4", batch=most + max(most // 50, 1), **options)
-        needed, has = re.search(r"needs ([\d.]+) GiB.* has (\d+\.\d)", answer.warnings[0]).groups()
+        needed, has = re.search(r"needs ([\d.]+) GiB.* has ([\d.]+) GiB", answer.warnings[0]).groups()
         assert not answer.fits and float(needed) > float(has)
 
 

@@ -119,6 +119,12 @@ def test_16_bit_weights_stand_in_for_a_configs_own(tmp_path):
     assert weight_bytes(saved(tmp_path, DENSE, AWQ), weights="bf16") == weight_bytes(saved(tmp_path, DENSE))
 
 
+def test_a_config_whose_formats_are_priced_adds_no_warning(tmp_path):
+    step = {"gpu": "H100", "precision": "bf16", "seq_len": 64}
+    warnings = predict(saved(tmp_path, DENSE, AWQ), **step).warnings
+    assert warnings == predict(saved(tmp_path, DENSE), weights="awq", **step).warnings
+
+
 def test_only_frozen_weights_stay_quantised_in_training(tmp_path):
     model, step = saved(tmp_path, DENSE, AWQ), {"gpu": "H100", "mode": "train", "precision": "bf16", "seq_len": 64}
     whole, adapted = predict(model, **step), predict(model, lora=1, **step)
