@@ -37,11 +37,11 @@ def test_an_edit_elsewhere_leaves_the_graphs(package):
 
 
 def test_comments_can_be_ignored_and_code_cannot(package):
-    before = code_digest("graph", ignore_comments=True)
-    append(package / "graph" / "trace" / "training.py", '\n# A comment.\n"""A docstring."""\n')
-    assert code_digest("graph", ignore_comments=True) == before
-    append(package / "graph" / "trace" / "training.py")
-    assert code_digest("graph", ignore_comments=True) != before
+    before = code_digest("capture", ignore_comments=True)
+    append(package / "capture" / "trace" / "training.py", '\n# A comment.\n"""A docstring."""\n')
+    assert code_digest("capture", ignore_comments=True) == before
+    append(package / "capture" / "trace" / "training.py")
+    assert code_digest("capture", ignore_comments=True) != before
 
 
 def test_a_file_that_has_moved_is_an_error():
