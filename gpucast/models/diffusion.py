@@ -108,6 +108,8 @@ def example(model: Any, recipe: Recipe, batch: int, device: str) -> Example:
     ]
     if recipe.seq_len and not tokens:
         warnings.append(f"{recipe.model} takes no text, so seq_len has no effect.")
+    if json.loads(recipe.config).get("quantization_config"):
+        warnings.append("A denoiser's quantization_config is not read. Give weights to price a narrow format.")
     kwargs = {name: value for name, value in given.items() if name in accepted}
     return Example(
         model, (), kwargs, recipe.model, stand_in=True, warnings=tuple(warnings), eval_mode=recipe.eval_mode, size=size

@@ -81,6 +81,11 @@ def test_a_denoiser_has_the_flops_of_a_real_pass(tmp_path, name):
     assert graph.forward_flops(3) == counter.get_total_flops()
 
 
+def test_a_quantised_denoiser_says_that_its_format_is_not_read(tmp_path):
+    recipe = recipe_of(tmp_path, "ddpm", config='{"quantization_config": {"load_in_4bit": true}}')
+    assert "quantization_config is not read" in " ".join(build_graph(recipe, Workload()).warnings)
+
+
 def test_stable_diffusion_has_its_published_size_and_can_be_fine_tuned(tmp_path):
     fields = {"_class_name": "UNet2DConditionModel", "sample_size": 64, "cross_attention_dim": 768}
     (tmp_path / "config.json").write_text(json.dumps(fields))
