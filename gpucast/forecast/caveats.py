@@ -16,9 +16,7 @@ _KIND_NAMES = {"foreach": "optimizer"}
 
 
 def scope_warnings(scope: Scope, device: Device, workload: Workload, graph: Graph, step: StepTime) -> list[str]:
-    found = _unmeasured_device(scope, device, workload)
-    if workload.numerics.arithmetic == "bfloat16" and not device.bf16_tflops:
-        found.append(f"The {device.name} has no bfloat16 matrix units, so this assumes slow emulation.")
+    found = _unmeasured_device(scope, device, workload) + emulation_warnings(device, workload)
     has_runs = any(style(workload) in styles for styles in scope.language_runs.values())
     if style(workload) not in scope.styles:
         found.append(f"The training data holds no {style(workload)}{' but that of language models' * has_runs}.")
@@ -57,6 +55,16 @@ def node_warnings(request: Request) -> list[str]:
             f"`gpus` counts GPUs, so give {node.gpus} for each whole instance."
         ]
     return []
+
+
+def emulation_warnings(device: Device, workload: Workload) -> list[str]:
+    if workload.numerics.arithmetic == "bfloat16" and not device.bf16_tflops:
+        return [f"The {device.name} has no bfloat16 matrix units, so this assumes slow emulation."]
+    return []
+
+
+def no_price_warning(request: Request) -> str:
+    return f"There is no price for the {request.node.instance or request.device.name}."
 
 
 def host_warning(workload: Workload, reasons: Reasons) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gpucast.forecast.assumptions import changed_keywords, hardware_fields
-from gpucast.forecast.caveats import node_warnings
+from gpucast.forecast.caveats import emulation_warnings, no_price_warning, node_warnings
 from gpucast.forecast.choice import Choice
 from gpucast.forecast.generation_prediction import GenerationPrediction
 from gpucast.forecast.prices import price_per_hour
@@ -118,13 +118,12 @@ class GenerationForecaster:
             known = device.name in self.predictor.scope.devices
             basis = "its other measurements" if known else "its spec sheet"
             found.append(f"No generation was measured on the {device.name}: this comes from {basis} and other GPUs.")
-        if workload.precision == "bf16" and not device.bf16_tflops:
-            found.append(f"The {device.name} has no bfloat16 matrix units, so this assumes slow emulation.")
+        found += emulation_warnings(device, workload)
         if timed.limit == "host" and not workload.host_is_given and not is_calibrated:
             found.append(
                 "The host's CPU limits each token, and hosts differ by a factor of 2 or more. "
                 "If you know yours, give `host`: fast, slow or a factor."
             )
         if self.prices and price is None:
-            found.append(f"There is no price for the {request.node.instance or device.name}.")
+            found.append(no_price_warning(request))
         return found

@@ -1,13 +1,14 @@
 """The answer to one question about token generation, and its summary for people."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from gpucast.forecast.phrases import figure_text, gpus_text, keywords_text, limit_text, nodes_text, summary_text
+from gpucast.forecast.prediction import BasePrediction
 
 
 @dataclass(frozen=True, kw_only=True)
-class GenerationPrediction:
+class GenerationPrediction(BasePrediction):
     # What was given, or else assumed. None where it does not apply, such as the link of one GPU.
     model: str
     gpu: str
@@ -59,16 +60,8 @@ class GenerationPrediction:
     def requests(self) -> int:
         return self.batch or self.concurrency or 1
 
-    def to_dict(self) -> dict[str, Any]:
-        """Every field, as `gpucast generation --json` prints them."""
-        return asdict(self)
-
     def __str__(self) -> str:
         return _summary(self)
-
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        """IPython and Jupyter show this in place of the fields."""
-        printer.text(str(self))
 
 
 def _summary(p: GenerationPrediction) -> str:

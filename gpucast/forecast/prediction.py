@@ -18,8 +18,21 @@ from gpucast.forecast.phrases import (
 )
 
 
+@dataclass(frozen=True)
+class BasePrediction:
+    """How the answers about a step and about generation are saved and shown."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every field, as the command prints them with `--json`."""
+        return asdict(self)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """IPython and Jupyter show this in place of the fields."""
+        printer.text(str(self))
+
+
 @dataclass(frozen=True, kw_only=True)
-class Prediction:
+class Prediction(BasePrediction):
     model: str
     gpu: str
     batch: int  # per replica, and per pass when gradients are accumulated
@@ -65,16 +78,8 @@ class Prediction:
     calibrated: bool = False  # the checkpoint was fitted to your own steps on this GPU
     warnings: list[str]
 
-    def to_dict(self) -> dict[str, Any]:
-        """Every field, as `gpucast predict --json` prints them."""
-        return asdict(self)
-
     def __str__(self) -> str:
         return _summary(self)
-
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        """IPython and Jupyter show this in place of the fields."""
-        printer.text(str(self))
 
 
 def _summary(p: Prediction) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 
 from gpucast.errors import GpucastError
 from gpucast.forecast.assumptions import changed_keywords, hardware_fields
-from gpucast.forecast.caveats import ThinOperators, host_warning, node_warnings, scope_warnings
+from gpucast.forecast.caveats import ThinOperators, host_warning, no_price_warning, node_warnings, scope_warnings
 from gpucast.forecast.choice import Choice
 from gpucast.forecast.footprint import Footprint, Footprints
 from gpucast.forecast.prediction import Prediction
@@ -180,7 +180,7 @@ class StepForecaster:
             warnings.append("The config's quantised weights cannot be trained this way, so they are widened.")
         price = price_per_hour(self.prices, request) if self.prices else None
         if self.prices and price is None:
-            warnings.append(f"There is no price for the {request.node.instance or device.name}.")
+            warnings.append(no_price_warning(request))
         per_s = price / 3600 if price is not None and footprint.fits else None
         prediction = Prediction(
             model=self.traced.name,
