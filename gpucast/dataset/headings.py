@@ -50,6 +50,8 @@ _OTHER_NAMES = {
     "engine": ("backend", "framework"),
     "kv_cache": ("kv_cache_dtype", "kv_dtype"),
     "concurrency": ("max_concurrency", "concurrent_requests", "concurrent_users", "users"),
+    "request_rate": ("qps", "rps", "arrival_rate"),
+    "requests": ("num_prompts", "num_requests"),
     "prompt_tokens": ("isl", "prompt", *(f"{side}_{word}" for side in ("prompt", "input") for word in _LENGTHS)),
     "output_tokens": ("osl", "output", "new_tokens", "max_new_tokens", *(f"output_{word}" for word in _LENGTHS)),
     "samples_per_s": tuple(f"{what}_{per}" for what in ("samples", "images", "img", "imgs") for per in _PER_SECOND),
@@ -127,6 +129,8 @@ def times_of(row: Row) -> dict[str, Any]:
             values[_KEYS[time.what]] = _time_ms(row, time)
             if time[:2] == ("gap", "median"):
                 values["median_gap"] = True
+            if time[:2] == ("first_token", "median"):
+                values["first_token_statistic"] = "median"
     return values
 
 

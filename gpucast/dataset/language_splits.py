@@ -31,6 +31,8 @@ def language_runs(split: str, rows: Sequence[Measurement], salt: str = "") -> li
     run_of: Callable[[Measurement], str] = lambda row: f"fold{model_fold(row, salt)}"  # noqa: E731
     if split == "llm-source":
         names, run_of = sorted({row.source for row in rows}), lambda row: row.source
+    elif split == "generation-source":
+        names, run_of = sorted(set(map(publisher_of, rows))), publisher_of
     elif split == "generation-gpu":
         names, run_of = ["unseen-gpus"], lambda row: "unseen-gpus" if is_generation_test_gpu(row.device) else ""
     owners, fitted = np.array([run_of(row) for row in rows], str), np.array([may_be_fitted(row) for row in rows], bool)
@@ -39,6 +41,11 @@ def language_runs(split: str, rows: Sequence[Measurement], salt: str = "") -> li
         for name in names
     ]
     return [run for run in runs if run.train.size and run.test.size]
+
+
+def publisher_of(row: Measurement) -> str:
+    """Return the source that a row of generated tokens came from, of which its own `source` may name a part."""
+    return {"argonne-amd": "argonne", "aiconfigurator-experts": "aiconfigurator-serving"}.get(row.source, row.source)
 
 
 def model_fold(row: Measurement, salt: str = "") -> int:

@@ -8,7 +8,7 @@ from gpucast.hardware.device import Device
 from gpucast.models.recipe import Recipe
 from gpucast.workload import Timing, Workload
 
-MEASUREMENT_VERSION = 2
+MEASUREMENT_VERSION = 3
 
 
 class Output(NamedTuple):

@@ -12,6 +12,7 @@ from gpucast.generation import Generation
 from gpucast.hardware.catalogue import device_from_spec, find_device, known_device
 from gpucast.hardware.device import Device
 from gpucast.io.settings import check_keys
+from gpucast.io.text import FLAGS
 from gpucast.models.recipe import Recipe
 from gpucast.schema import Keyword, Rule, rules_of
 from gpucast.workload import Timing, Workload
@@ -60,8 +61,9 @@ def to_row(measurement: Measurement) -> dict[str, Any]:
 
 def from_row(row: Mapping[str, Any], device: Device | None = None) -> Measurement:
     """Return the measurement in a row. A key that is absent or null takes its default. `device` replaces the row's."""
-    # Each version has only added keys, whose defaults say what the earlier rows meant.
-    check_version(row.get("version"), MEASUREMENT_VERSION, "The row")
+    # Otherwise each version has only added keys, whose defaults say what the earlier rows meant.
+    if check_version(row.get("version"), MEASUREMENT_VERSION, "The row") < 3:
+        row = _with_expert_degree(row)
     extra = {key: value for key, value in row.items() if key not in RULES and value is not None}
     unknown = [key for key in extra if not key.startswith(("gpu_", "env_")) and key not in CRAWLER_NOTES]
     check_keys(unknown, RULES, "The row")
@@ -106,11 +108,21 @@ def rows_from_text(text: bytes) -> list[Measurement]:
     return [from_row(json.loads(line)) for line in text.splitlines()]
 
 
+def _with_expert_degree(row: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Until version 3, `expert_parallel` was a flag, which stood for all of the row's GPUs."""
+    flag = row.get("expert_parallel")
+    if type(flag) is str and not flag.strip().isdecimal():
+        flag = FLAGS.get(flag.strip().lower())
+    return {**row, "expert_parallel": row.get("gpus") if flag else None} if type(flag) is bool else row
+
+
 def _generates(given: Mapping[str, Any]) -> bool:
     """Whether the row is of generated tokens. A default length or engine would be a guess at what was measured."""
     found = next((key for key in GENERATION_KEYS if key in given), None)
     if found and (missing := [key for key in _REQUEST_KEYS if key not in given]):
         raise GpucastError(f"The row has {found}, so it is of generated tokens, and needs {' and '.join(missing)} too.")
+    if "request_rate" in given and "requests" not in given:
+        raise GpucastError("The row has a request_rate, so it needs requests too: the number that were sent.")
     if found and given.get("mode") == "train":
         raise GpucastError(f"The row has {found}, so it is of generated tokens, and its mode cannot be train.")
     return found is not None

@@ -19,7 +19,7 @@ SPLITS = ("model", "family", "gpu", "gpu-probed", "kernel", "source", "neusight"
 GPU_SPLITS = ("gpu", "gpu-probed", "kernel")  # these have a run for each fold of chips
 # Their test rows are in `language_splits`. Here each has the one run that trains the network under them.
 LLM_SPLITS = ("llm-model", "llm-source")
-GENERATION_SPLITS = ("generation-model", "generation-gpu")
+GENERATION_SPLITS = ("generation-model", "generation-gpu", "generation-source")
 ALL_SPLITS = (*SPLITS, *LLM_SPLITS, *GENERATION_SPLITS)
 FOLDS = 5
 # Four generations, with host-bound and device-bound rows. Each leaves its sources other GPUs to be learned from,
@@ -100,7 +100,7 @@ def split_runs(
     """The runs of one of `SPLITS`, less those with nothing to test or train on; or the one run of any other split.
 
     Rows with equal `graph_ids` have identical graphs. The runs of `cluster`, `scale`, `LLM_SPLITS` and
-    `generation-model` all have the same `train` and `validation`, so one network serves them all. So do the runs of
+    `generation-model` and `generation-source` all have the same `train` and `validation`, so one network serves them all. So do the runs of
     `gpu` and `kernel` for one fold of chips.
     """
     check_choice("split", split, (*ALL_SPLITS, "packaged"))

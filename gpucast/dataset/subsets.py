@@ -10,8 +10,11 @@ from gpucast.dataset.measurement import Measurement
 from gpucast.dataset.splits import GPU_SPLITS, Run
 
 DEVICE_BOUND_MS = 10.0
+# The `table` of a run at this share of its measured capacity or more, where the wait hangs on the last few percent.
+NEAR_CAPACITY, NEAR_CAPACITY_SHARE = "near-capacity", 0.8
 # These chips have the most rows, and are also scored by their rows, whatever the source.
 GPU_GROUPS = ("rtx5090", "hopper", "a6000", "t4")
+_EXPERTS = re.compile(r'"num_experts_per_tok": [1-9]')
 _CHIP_IN_SOURCE = re.compile(r"(chip-.+?-device-bound)/")
 # A shorter kernel's time is largely that of its launch, or of the timer.
 _LONG_KERNEL_MS = 0.05
@@ -45,6 +48,14 @@ def subsets(split: str, run: Run, row: Measurement, roofline_ms: float = 0.0) ->
     elif split in ("cluster", "scale"):
         names += ["all-rows-speedup", f"{row.source}-speedup"]
     return names
+
+
+def generation_subsets(row: Measurement) -> list[str]:
+    """The subsets that a row of generated tokens counts in, across its sources."""
+    if not row.generation:
+        return []
+    is_rate = row.generation.request_rate is not None and row.table != NEAR_CAPACITY
+    return ["experts"] * bool(_EXPERTS.search(row.recipe.config)) + ["rate"] * is_rate
 
 
 def averaged_subsets(split: str, sources: Iterable[str], subsets: Iterable[str]) -> dict[str, list[str]]:

@@ -8,6 +8,7 @@ from gpucast.dataset.measurement import Measurement
 from gpucast.dataset.rows import CRAWLER_NOTES, GENERATION_KEYS, RULES
 from gpucast.errors import GpucastError, check_count, check_number, suggest
 from gpucast.io.tables import Row
+from gpucast.io.text import FLAGS
 from gpucast.schema import keywords_of
 from gpucast.workload import MAX_BATCH, Workload
 
@@ -72,6 +73,8 @@ def _values(row: Row, column: str) -> dict[str, Any]:
         return {}
     if column == "version" and row.text("engine") and "engine_version" not in row.cells:
         return {"engine_version": text}
+    if column == "expert_parallel" and text.lower() in FLAGS and not text.isdecimal():
+        return {column: row.flag(column)}  # for all of the row's GPUs
     if kind in (int, float, bool):
         return {column: {int: row.count, float: row.number, bool: row.flag}[kind](column)}
     if kind is tuple:  # perhaps as Python prints a list
@@ -118,19 +121,21 @@ def _samples(workload: Workload) -> int:
 
 def _generation_row(row: Row, values: dict[str, Any]) -> dict[str, Any]:
     concurrency = row.count("concurrency")
+    if "request_rate" in values and concurrency is None:
+        values.setdefault("batch", 1)
     if (concurrency is None) == ("batch" not in values):
-        raise GpucastError("The row needs either a batch, which starts together, or a concurrency that is kept full.")
+        raise GpucastError("The row needs one of a batch, which starts together, a concurrency and a request_rate.")
     if concurrency is not None:
         check_count("concurrency", concurrency, MAX_BATCH)
         # One request at a time is the same either way, and is all that transformers can do.
-        values |= {"batch": concurrency, "steady": concurrency > 1}
+        values |= {"batch": concurrency, "steady": concurrency > 1 or "requests" in values}
     degree = values.pop("tensor_parallel", values.get("gpus"))
     if values.setdefault("gpus", degree) != degree:
         raise GpucastError(f"The row has {values['gpus']} GPUs but a tensor degree of {degree}. Give one replica's.")
     if values.get("precision") in ("fp8", "fp4", "int8", "int4"):  # as serving benchmarks name the weights' format
         values.setdefault("weights", values.pop("precision"))
     rate = row.number("tokens_per_s")
-    if rate and "output_tokens" in values and "latency_ms" not in values and "token_ms" not in values:
+    if rate and "output_tokens" in values and not values.keys() & {"latency_ms", "token_ms", "request_rate"}:
         values["latency_ms"] = 1000 * values["batch"] * values["output_tokens"] / rate
     return values
 

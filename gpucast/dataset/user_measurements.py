@@ -1,4 +1,4 @@
-"""A user's own measurements: a crawl, a hand-made table, or the output of timm's benchmark."""
+"""A user's own measurements: a crawl, a hand-made table, or the output of timm's benchmark or of a serving benchmark."""
 
 import json
 import re
@@ -11,6 +11,7 @@ from typing import Any
 from gpucast.dataset.headings import TIME_COLUMNS, measurement_column
 from gpucast.dataset.measurement import Measurement
 from gpucast.dataset.rows import from_row
+from gpucast.dataset.serving_benchmark import benchmark_row, is_benchmark_result
 from gpucast.dataset.table_rows import RATE_COLUMNS, check_time, is_stray, record_row
 from gpucast.dataset.timm_results import PRECISIONS, TimmRun, parse_file_name, timm_measurements
 from gpucast.errors import GpucastError, check_choice
@@ -74,6 +75,10 @@ def _read_json(path: Path, text: str, device: Device | None) -> Iterator[Measure
         with _at(place):
             if not isinstance(row, dict):
                 raise GpucastError("A measurement must be a JSON object.")
+            if is_benchmark_result(row):
+                if not (device or row.get("gpu")):
+                    raise GpucastError("A benchmark's result does not name its GPU. Give --gpu.")
+                row = benchmark_row(row)
             named.add(str(row.get("gpu") or ""))
             _check_one_device(named, device)
             yield _measurement(row, device, place)

@@ -62,9 +62,9 @@ def _figures(kernel: Kernel, forecast: Forecast, workload: Workload) -> dict[str
 
 def token_tree(predictor: Predictor, question: GenerationQuestion, prediction: GenerationPrediction) -> Part:
     """Of one GPU, at the mean context. The blocks are alike, so each of their layers is one row for all of them."""
-    graph, step, batch = decode_nodes(predictor, question)
+    graph, step, batches = decode_nodes(predictor, question)
     calls = []
-    for node, ms, limit in zip(graph.nodes, step.node_ms.tolist(), step.node_limit, strict=True):
+    for node, ms, limit, batch in zip(graph.nodes, step.node_ms.tolist(), step.node_limit, batches, strict=True):
         kernel = graph.kernels[node.kernel]
         path = (name for name in node.module.split(".") if name and not name.isdecimal())
         figures = {

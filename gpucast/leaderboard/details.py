@@ -14,6 +14,7 @@ import pandas as pd
 from gpucast import metrics
 from gpucast.dataset.language_splits import HeadRun, subset_of
 from gpucast.dataset.measurement import OUTPUTS, Measurement
+from gpucast.dataset.subsets import generation_subsets
 
 
 class Detail(NamedTuple):
@@ -101,7 +102,7 @@ def layout_scores(cases: pd.DataFrame, predicted: pd.DataFrame) -> list[float]:
 
 def _subsets(row: Measurement, contest: int) -> list[str]:
     verdicts = ["oom" if row.status == "oom" else "ran", *["best-layout"] * (contest >= 0)]
-    return with_details(["all-rows", subset_of(row)], row, *verdicts)
+    return with_details(["all-rows", subset_of(row), *generation_subsets(row)], row, *verdicts)
 
 
 def _contests(rows: Sequence[Measurement]) -> list[int]:

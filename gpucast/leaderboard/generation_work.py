@@ -127,7 +127,7 @@ def _work(row: Measurement, sizes: Sizes) -> dict[str, object]:
         **{"engine": requests.engine, "release": release, "replay": f"{requests.serves} {requests.cuda_graphs}"},
         "kernels": f"{requests.serves} {workload.weights} {row.timing.kernel_library}",
         "attention": f"{requests.serves} {row.recipe.attention} {requests.kv_cache}",
-        "experts": f"{bool(sizes.expert_weights)} {requests.expert_parallel}",
+        "experts": f"{bool(sizes.expert_weights)} {workload.expert_parallel > 1}",
         **{"layers": sizes.layers, "hidden": sizes.hidden, "vocabulary": sizes.vocabulary, "tensor": tensor},
         **{"prompt_tokens": prompt, "output_tokens": output, "batch": workload.batch},
         "queues": requests.serves and not requests.median_gap,

@@ -1,5 +1,6 @@
 """The times of token generation. Predicting, scoring and calibrating all ask here."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -11,7 +12,7 @@ from numpy.typing import ArrayLike
 from gpucast.dataset.measurement import OUTPUTS
 from gpucast.errors import GpucastError
 from gpucast.factors import Factors, Origins, kind_of
-from gpucast.generation import Generation
+from gpucast.generation import PERCENTILES, Generation
 from gpucast.gnn.encode import encode
 from gpucast.gnn.setting import Setting
 from gpucast.graph.generation.engine import joined
@@ -23,6 +24,7 @@ from gpucast.predictor.intervals import Reasons, Uncertainty, agreeing_with_part
 from gpucast.predictor.part_times import COLUMNS, call_times, node_setting
 from gpucast.predictor.predictor import Predictor
 from gpucast.serving.caveats import check_lengths, generation_warnings
+from gpucast.serving.engines import VLLM_V1, is_before
 from gpucast.serving.head import (
     GenerationHead,
     GenerationTimes,
@@ -30,21 +32,26 @@ from gpucast.serving.head import (
     calibration_origin,
     family_of,
     generation_times,
+    step_times,
 )
 from gpucast.serving.memory import GenerationMemory, Room, generation_memory
 from gpucast.serving.model import GenerativeModel
-from gpucast.serving.plan import EngineSteps, Step, plan_generation
+from gpucast.serving.plan import Plan, Step, mean_context, plan_generation, requests_of_replica
 from gpucast.serving.rank import Rank
+from gpucast.serving.flow import Flow, flow_of
+from gpucast.serving.timeline import Timeline
 from gpucast.workload import Timing, Workload
 
 HEAD_OUTPUTS = tuple(name for name in GenerationTimes._fields if name in OUTPUTS)
 _TOKEN_PARTS = "kernels", "communication", "host", "prefills"
+_WEIGHTS = "first_token", "token", "decode", "latency", "ahead"
+_MIDDLE_SHARE = 0.1  # of the requests, whose mean stands for the median
 
 
 class GenerationQuestion(NamedTuple):
     rank: Rank
     setting: Setting  # its workload gives the batch or the concurrency, the formats, the GPUs and the host
-    generation: Generation
+    generation: Generation  # its prompt includes the tokens of any images
 
     @classmethod
     def of(cls, model: GenerativeModel, setting: Setting, generation: Generation) -> "GenerationQuestion":
@@ -52,21 +59,23 @@ class GenerationQuestion(NamedTuple):
         if setting.device.is_cpu and generation.serves:
             raise GpucastError(f"{setting.device.name} is a CPU, on which only the engine transformers is predicted.")
         rank = model.rank(setting.device, setting.workload, generation, setting.timing)
+        if generation.images:
+            image_tokens = generation.images * rank.step.vision.tokens
+            generation = replace(generation, prompt_tokens=generation.prompt_tokens + image_tokens)
         check_lengths(model.name, rank.step, generation)
         return cls(rank, setting, generation)
 
 
 class TimedGeneration(NamedTuple):
-    first_token_ms: float  # in waves, that of the first
+    first_token_ms: float  # infinite at a steady rate above the capacity
     token_ms: float
-    latency_ms: float  # of the whole batch, or of one request at a steady concurrency
+    latency_ms: float  # of a whole batch, or else of one request
     outputs: dict[str, Any]  # these three and any other that the head gives, with their intervals, by field name
-    tokens_per_s: float  # output tokens, of all requests and GPUs
+    percentiles: dict[str, float]  # of the first two over the requests, by field name
+    flow: Flow
     token_parts_ms: dict[str, float]  # kernels, communication, host and prefills
     limit: str  # memory, compute, host, communication or prefills
     memory: GenerationMemory
-    running: int  # requests at once
-    waves: int
     warnings: list[str]
 
 
@@ -75,13 +84,32 @@ class HeadInputs(NamedTuple):
 
     questions: Sequence[GenerationQuestion]
     memories: Sequence[GenerationMemory]
-    plans: Sequence[EngineSteps]
+    plans: Sequence[Plan]
     columns: HeadColumns
 
+    @property
+    def spans(self) -> list[slice]:
+        """Where each question's steps lie in the columns."""
+        ends = np.cumsum([len(plan.steps) for plan in self.plans]).tolist()
+        return list(map(slice, [0, *ends], ends))
+
     def take(self, indices: Sequence[int]) -> "HeadInputs":
-        columns = HeadColumns(*({name: values[..., indices] for name, values in part.items()} for part in self.columns))
         questions, memories, plans = ([part[index] for index in indices] for part in self[:3])
+        spans = self.spans
+        steps = [step for index in indices for step in range(spans[index].start, spans[index].stop)]
+        columns = HeadColumns(
+            {name: values[steps] for name, values in self.columns.steps.items()} | {"owner": _owners(plans)},  # type: ignore[arg-type]
+            {name: values[list(indices)] for name, values in self.columns.questions.items()},
+        )
         return HeadInputs(questions, memories, plans, columns)  # type: ignore[arg-type]
+
+
+class Scheduled(NamedTuple):
+    """What the scheduler makes of some questions, under one head."""
+
+    columns: HeadColumns  # with the weights of the timelines
+    timelines: list[Timeline]
+    step_ms: list[np.ndarray]
 
 
 def time_generations(predictor: Predictor, questions: Sequence[GenerationQuestion]) -> list[TimedGeneration]:
@@ -90,40 +118,39 @@ def time_generations(predictor: Predictor, questions: Sequence[GenerationQuestio
 
 
 def head_inputs(predictor: Predictor, questions: Sequence[GenerationQuestion]) -> HeadInputs:
-    """This is the first half of `time_generations`, on which the head is fitted."""
+    """This is the first half of `time_generations`, on which the head is fitted. It holds for any other rate too."""
     memories, plans = [], []
     for rank, (device, workload, *_), generation in questions:
-        overhead = predictor.overhead
-        context_bytes = overhead.context_bytes_on(device)
-        room = Room(device.usable_memory_bytes, context_bytes, min(overhead.gap_share, overhead.spare_share))
-        memories.append(generation_memory(rank, generation, workload.batch, workload.gpus, room))
+        overhead, batch = predictor.overhead, requests_of_replica(generation, workload.batch)
+        room = Room(device, overhead.context_bytes_on(device), min(overhead.gap_share, overhead.spare_share))
+        memories.append(generation_memory(rank, generation, batch, workload.gpus, room))
         plans.append(plan_generation(rank, generation, workload.batch, device, memories[-1]))
-    devices = [each.setting.device for each in questions]
-    steps = _step_columns(predictor, [plan[kind] for kind in range(3) for plan in plans], devices * 3)  # type: ignore[misc]
-    rings = [_ring(each.setting.device, each.rank.config.tensor, *_links(each.setting.workload)) for each in questions]
+    owner, devices = _owners(plans), [each.setting.device for each in questions]
+    steps = _step_columns(predictor, [step for plan in plans for step in plan.steps], [devices[i] for i in owner])
+    rings = [_ring(each.setting.device, each.rank.config.gpus, *_links(each.setting.workload)) for each in questions]
     cost = predictor.schedule.ring_cost(rings)
-    steps["exchange_latency_ms"] = steps.pop("exchanges") * cost.latency_ms
-    steps["exchange_ms"] = steps.pop("exchanged_bytes") * cost.ms_per_byte
-    steps["reread_ms"] = steps.pop("reread_bytes") / [device.memory_gbps * 1e6 for device in devices]
-    rows = list(map(_plan_row, questions, plans))
+    steps["exchange_latency_ms"] = steps.pop("exchanges") * cost.latency_ms[owner]
+    steps["exchange_ms"] = steps.pop("exchanged_bytes") * cost.ms_per_byte[owner]
+    steps["reread_ms"] = steps.pop("reread_bytes") / np.array([each.memory_gbps * 1e6 for each in devices])[owner]
+    rows = list(map(_question_row, questions, rings))
     columns = dict(zip(rows[0], np.array([list(row.values()) for row in rows], float).T, strict=True))
     power = np.mean([member.overlap_power for member in predictor.ensemble.members], dtype=float)
     columns |= {"knee": cost.knee, "overlap_power": np.full(len(rows), power)}
-    return HeadInputs(questions, memories, plans, HeadColumns(steps, columns))
+    return HeadInputs(questions, memories, plans, HeadColumns(steps | {"owner": owner}, columns))
+
+
+def _owners(plans: Sequence[Plan]) -> np.ndarray:
+    return np.repeat(np.arange(len(plans)), [len(plan.steps) for plan in plans])
 
 
 def _step_columns(predictor: Predictor, steps: list[Step], devices: list[Device]) -> dict[str, np.ndarray]:
     calls = [call for step in steps for call in step.calls]
     owner = np.repeat(np.arange(len(steps)), [len(step.calls) for step in steps])
-    times = call_times(predictor.ensemble, calls, [devices[index] for index in owner])
-    of_calls: dict[str, ArrayLike] = dict(zip(COLUMNS, times.T, strict=True)) | {
-        "kernels": [len(call.part.graph.nodes) for call in calls],
-        "exchanges": [len(call.part.graph.collectives) for call in calls],
-        "exchanged_bytes": [call.exchanged_bytes for call in calls],
-    }
+    times = call_times(predictor.ensemble, calls, [devices[index] for index in owner.tolist()])
+    of_calls: dict[str, ArrayLike] = dict(zip(COLUMNS, times.T, strict=True))
+    of_calls["kernels"] = [len(call.part.graph.nodes) for call in calls]
     columns = {name: np.bincount(owner, values) for name, values in of_calls.items()}
-    columns |= {name: np.array([getattr(step, name) for step in steps], float) for name in Step._fields[1:]}
-    return {name: values.reshape(3, -1) for name, values in columns.items()}
+    return columns | dict(zip(Step._fields[1:], np.array([step[1:] for step in steps], float).T, strict=True))
 
 
 def _links(workload: Workload) -> tuple[int, str | None, str | None]:
@@ -139,18 +166,15 @@ def _tensor_workload(gpus: int, gpus_per_node: int, link: str | None, network: s
     return Workload(gpus=gpus, tensor_parallel=gpus, gpus_per_node=gpus_per_node, link=link, network=network)
 
 
-def _plan_row(question: GenerationQuestion, plan: EngineSteps) -> dict[str, float]:
-    generation, workload = question.generation, question.setting.workload
+def _question_row(question: GenerationQuestion, ring: Ring) -> dict[str, float]:
+    rank, setting, generation = question
+    together = requests_of_replica(generation, setting.workload.batch) if generation.is_batch else 1
     return {
-        **{name: getattr(plan, name) for name in ("first_prefills", "later_prefills", "rounds", "waiting", "mixes")},
-        "context": question.rank.step.context(generation.prompt_tokens, generation.output_tokens / 2),
-        "in_waves": plan.waves > 1,
-        "peers": (plan.running - 1) * generation.steady,
-        "counts_prefills": not generation.median_gap,
-        "prompt_tokens": question.rank.step.prompt_tokens(generation) * (1 if generation.steady else plan.running),
-        "output_tokens": generation.output_tokens,
-        "has_workers": workload.gpus > 1,
-        "host_speed": workload.host_speed,
+        "context": mean_context(rank, generation),
+        "prompt_tokens": rank.step.prompt_tokens(generation) * together,
+        "has_workers": setting.workload.gpus > 1,
+        "crosses_nodes": ring.nodes > 1,
+        "host_speed": setting.workload.host_speed,
     }
 
 
@@ -160,27 +184,56 @@ def head_origins(head: GenerationHead, question: GenerationQuestion) -> Origins:
     family, names = family_of(generation), []
     if rank.schemes:
         names.append(f"format/{family}/{rank.schemes[0].format}/{rank.method}")
+    if rank.config.whole_experts:
+        names.append("option/expert_parallel")
+    # vLLM was not tuned for AMD's GPUs before its rewrite, so those runs say little about today's.
+    is_untuned = setting.device.vendor == "AMD" and generation.engine == "vllm" and is_before(generation, VLLM_V1)
+    if setting.device.vendor == "AMD" and generation.serves and not is_untuned:
+        names.append("vendor/AMD")
     if setting.timing.kernel_library != Timing().kernel_library:
         names.append(f"library/{family}/{setting.timing.kernel_library}")
     if setting.source:
         names += [f"source/{setting.source}", f"system/{setting.source}/{setting.system}"]
-        names += [f"stack/{setting.source}/{setting.device.name}"] * (setting.device.vendor == "AMD")
+        names += [f"stack/{setting.source}/{setting.device.name}"] * is_untuned
     else:
         names.append(calibration_origin(setting.device.name, generation.engine))
     return (*head.origins(generation), *names)
 
 
-def head_times(head: GenerationHead, inputs: HeadInputs, origins: Sequence[Origins]) -> GenerationTimes:
-    return generation_times(head.factors.values(origins), inputs.columns)
+def scheduled(head: GenerationHead, inputs: HeadInputs, origins: Sequence[Origins]) -> Scheduled:
+    """Run the scheduler on the steps' times under this head. Each row's weights are those of its own statistics."""
+    all_ms = step_times(head.factors.values(origins), inputs.columns).step_ms
+    step_ms, timelines, weights, rows = [all_ms[span] for span in inputs.spans], [], [], []
+    for (*_, generation), plan, own_ms in zip(inputs.questions, inputs.plans, step_ms, strict=True):
+        timelines.append(found := plan.timeline(generation, own_ms))
+        if generation.first_token_statistic == "median" and not generation.is_batch:
+            order = np.argsort(found.first_tokens @ own_ms)
+            beside = int(len(order) * (1 - _MIDDLE_SHARE) / 2)
+            found = found._replace(first_token=found.first_tokens[order[beside : len(order) - beside]].mean(0))
+        if generation.median_gap:
+            found = found._replace(token=found.decode)
+        weights.append([getattr(found, name) for name in _WEIGHTS])
+        rows.append((found.joining, found.running))
+    steps, questions = inputs.columns
+    columns = HeadColumns(
+        {**steps, **dict(zip(_WEIGHTS, map(np.concatenate, zip(*weights, strict=True)), strict=True))},
+        {**questions, **dict(zip(("joining", "running"), np.array(rows).T, strict=True))},
+    )
+    return Scheduled(columns, timelines, step_ms)
+
+
+def head_times(head: GenerationHead, found: Scheduled, origins: Sequence[Origins]) -> GenerationTimes:
+    return generation_times(head.factors.values(origins), found.columns)
 
 
 def uncertainties(
-    head: GenerationHead, inputs: HeadInputs, origins: Sequence[Origins], times: GenerationTimes
+    head: GenerationHead, inputs: HeadInputs, run: Scheduled, origins: Sequence[Origins], times: GenerationTimes
 ) -> list[Uncertainty]:
     """Return what decides the intervals of each question."""
-    steps, plans = inputs.columns
+    questions = run.columns.questions
     systems = {name for name in head.factors.terms if kind_of(name) in ("system", "calibration")}
-    crowded = np.maximum(plans["peers"] / (plans["peers"] + 8), plans["in_waves"] + plans["waiting"] > 0)
+    peers = questions["joining"] * questions["running"]
+    crowded = np.maximum(peers / (peers + 8), [each.is_crowded for each in run.timelines])
     shares = np.sqrt([times.host_ms / times.token_ms, times.communication_ms / times.token_ms, crowded]).T.tolist()
     found = []
     for index, ((rank, setting, generation), own) in enumerate(zip(inputs.questions, origins, strict=True)):
@@ -188,7 +241,8 @@ def uncertainties(
         reasons = Reasons(
             host_bound=host_bound,
             communication=communication,
-            experts=steps["experts"][0, index] > 0,
+            split_in_cluster=communication * questions["crosses_nodes"][index],
+            experts=rank.step.has_experts,
             quantised=bool(rank.schemes),
             crowded=crowded,
             unknown_system=unknown,
@@ -212,13 +266,23 @@ def head_answers(predictor: Predictor, inputs: HeadInputs) -> list[TimedGenerati
     """This is the second half of `time_generations`."""
     head = predictor.generation
     origins = [head_origins(head, each) for each in inputs.questions]
-    times = head_times(head, inputs, origins)
-    outputs = _outputs(predictor.intervals, times, uncertainties(head, inputs, origins, times))
-    is_compute_bound = (inputs.columns.steps["products"][0] > 0.5 * times.kernels_ms).tolist()
+    run = scheduled(head, inputs, origins)
+    times, steps = head_times(head, run, origins), run.columns.steps
+    outputs = _outputs(predictor.intervals, times, uncertainties(head, inputs, run, origins, times))
+    is_compute_bound = np.bincount(steps["owner"], steps["decode"] * steps["products"]) > 0.5 * times.kernels_ms
     parts_ms = np.array([getattr(times, f"{part}_ms") for part in _TOKEN_PARTS]).T.tolist()
     answers = []
-    for index, own in enumerate(outputs):
-        (rank, setting, generation), memory, plan = inputs.questions[index], inputs.memories[index], inputs.plans[index]
+    for index, (own, delay_ms) in enumerate(zip(outputs, times.delay_ms.tolist(), strict=True)):
+        question, memory, plan = inputs.questions[index], inputs.memories[index], inputs.plans[index]
+        found, step_ms, (rank, setting, generation) = run.timelines[index], run.step_ms[index], question
+        flow = flow_of(plan, generation, setting.workload.batch, memory.max_batch, found, step_ms, delay_ms)
+        percentiles = _percentiles("first_token", found.first_tokens @ step_ms + delay_ms)
+        if generation.request_rate and not generation.requests and not flow.keeps_up:
+            percentiles = dict.fromkeys(percentiles, math.inf)
+            own |= dict.fromkeys(("first_token_ms", "latency_ms"), math.inf)
+            own |= dict.fromkeys(("first_token_range_ms", "latency_range_ms"), (math.inf, math.inf))
+        if generation.request_rate:
+            memory = memory.with_running(flow.running)
         parts = dict(zip(_TOKEN_PARTS, parts_ms[index], strict=True))
         largest = max(parts, key=parts.__getitem__)
         answers.append(
@@ -227,26 +291,33 @@ def head_answers(predictor: Predictor, inputs: HeadInputs) -> list[TimedGenerati
                 token_ms=own["token_ms"],
                 latency_ms=own["latency_ms"],
                 outputs=own,
-                tokens_per_s=1000 * setting.workload.batch * generation.output_tokens / own["latency_ms"],
+                percentiles=percentiles | _percentiles("token", found.tokens @ step_ms),
                 token_parts_ms=parts,
                 limit=largest if largest != "kernels" else "compute" if is_compute_bound[index] else "memory",
                 memory=memory,
-                running=plan.running,
-                waves=plan.waves,
-                warnings=generation_warnings(head, rank, setting.device, setting.workload, generation, memory, plan),
+                warnings=generation_warnings(head, rank, setting.device, setting.workload, generation, memory, flow),
+                flow=flow,
             )
         )
     return answers
 
 
-def decode_nodes(predictor: Predictor, question: GenerationQuestion) -> tuple[Graph, StepTime, int]:
-    """Return one rank's decode step at the mean context, its nodes' shares of the kernels' time, and its batch."""
+def _percentiles(name: str, times_ms: np.ndarray) -> dict[str, float]:
+    """Each is the least time that so many of the requests keep within."""
+    ordered = sorted(times_ms.tolist())
+    return {f"{name}_p{share}_ms": ordered[-(-share * len(ordered) // 100) - 1] for share in PERCENTILES}
+
+
+def decode_nodes(predictor: Predictor, question: GenerationQuestion) -> tuple[Graph, StepTime, list[int]]:
+    """Return one rank's usual decode step, its nodes' shares of the kernels' time, and each node's batch."""
     inputs = head_inputs(predictor, [question])
     (answer,), (plan,) = head_answers(predictor, inputs), inputs.plans
-    device, calls = question.setting.device, plan.decode.calls
-    graphs = [call.part.at(plan.running, round(call.length)) for call in calls]
+    (found,) = scheduled(predictor.generation, inputs, [head_origins(predictor.generation, question)]).timelines
+    device, calls = question.setting.device, plan.steps[found.decode.argmax()].calls
+    batches = [math.ceil(call.batch) for call in calls]
+    graphs = [call.part.at(batch, round(call.length)) for call, batch in zip(calls, batches, strict=True)]
     # A serving engine's kernels wait for no launch from Python, and the host's time is a part of its own anyway.
-    settings = [node_setting(device, plan.running, call.library) for call in calls]
+    settings = [node_setting(device, batch, call.library) for call, batch in zip(calls, batches, strict=True)]
     settings = [each._replace(timing=replace(each.timing, launch="none")) for each in settings]
     times = predictor.ensemble.step_times(list(map(encode, graphs)), settings)
     node_ms, kernels_ms = np.concatenate([each.node_ms for each in times]), answer.token_parts_ms["kernels"]
@@ -261,4 +332,4 @@ def decode_nodes(predictor: Predictor, question: GenerationQuestion) -> tuple[Gr
         merged_device_ms=node_ms,
         merged_host_ms=np.zeros_like(node_ms),
     )
-    return joined(graphs), time, plan.running
+    return joined(graphs), time, [batch for graph, batch in zip(graphs, batches, strict=True) for _ in graph.nodes]

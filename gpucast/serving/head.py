@@ -2,8 +2,8 @@
 
 device  = each class of kernel's time x its factor + collectives
 step    = overlap(device, launching + host work that runs meanwhile) + host work between steps
-first   = prefill steps x (1 + prompts ahead in the queue) + the front end
-token   = decode step + the other requests' prefills, shared among a request's tokens
+first   = the steps from a request's arrival to its first token + the steps that were already queued + the front end
+token   = the steps from its first token to its last, over their number
 """
 
 from collections.abc import Mapping
@@ -37,6 +37,7 @@ _SPREADS = {
     "release": (0.01, 0.15, 0.1, 0.1, 0.2, 0.2, 0.15, 0.5, 0.3, 0, 0.3),
     "format": (0.2, 0.2, 0, 0.3, 0, 0, 0.3, 0, 0, 0, 0),
     "option": (0, 0.2, 0, 0, 0.2, 0, 0.3, 0, 0, 0, 0),
+    "vendor": (0.15, 0.3, 0.3, 0.3, 0.3, 0, 0.3, 0, 0, 0.2, 0),
     # Only a measurement has the next four.
     "library": (0.3, 0.3, 0, 0, 0, 0, 0.3, 0, 0, 0, 0),
     "source": (0, 0, 0, 0, 0, 0.15, 0, 0.15, 0.3, 0, 0),
@@ -68,7 +69,9 @@ FACTORS = {
     # Factors on NCCL's all-reduce. Serving engines have a quicker one of their own for small tensors.
     "exchange_latency": _factor(0.5, 1, "exchange"),
     "exchange_bytes": _factor(1, 1, "exchange"),
-    "host": _factor(1, 1, "cpu"),  # a factor on all that follows, but for the queue
+    # Between nodes that one does not run, and each collective waits for a thread on the CPU. No row has fitted this.
+    "network_latency": _factor(3, 3, "exchange"),
+    "host": _factor(1, 1, "cpu"),  # a factor on the times that follow
     # The host's work while the GPU runs: launching without a CUDA graph, against PyTorch's operators, and the rest.
     "launch": _factor(1.5, 1, "launch"),
     "expert_us": _factor(80, 80, "launch"),  # for each expert in a Python loop
@@ -82,10 +85,11 @@ FACTORS = {
     # Before the first token.
     "front_ms": _factor(5, 1, "front"),
     "prompt_us": _factor(1, 0.01, "front"),  # for each token of the prompts
-    "steps_waited": _factor(1, 1, "front"),  # decode steps, by a request that joins running ones
-    "queue": _factor(1.5, 1.5, "front"),  # the prompts ahead of a request, at a high concurrency
-    "queue_share": _factor(0.03, 0.03, "front"),  # and this share of the concurrency besides
-    "stalls": _factor(1, 1, "stalls"),  # a factor on the wait for other requests' prefills
+    # An engine schedules ahead of the GPU, so a request that joins running ones misses some steps.
+    "steps_waited": _factor(1, 1, "front"),  # decode steps
+    "queue": _factor(0.5, 0.5, "front"),  # steps like the one with prompts that it finds under way
+    "queue_share": _factor(0.02, 0.02, "front"),  # of the front end's time, for each request whose tokens it streams
+    "stalls": _factor(1, 1, "stalls"),  # a factor on the kernels of a step with prompts
 }
 
 
@@ -100,7 +104,8 @@ class GenerationHead:
         """Return the origins that follow from the engine, its release and its options."""
         engine, own = generation.engine, generation.release
         names = [f"family/{family_of(generation)}", f"engine/{engine}"]
-        names += [f"option/{name}" for name in ("layers_spread", "expert_parallel") if getattr(generation, name)]
+        options = "layers_spread", "data_parallel_attention"
+        names += [f"option/{name}" for name in options if getattr(generation, name)]
         # The engine was rewritten there, so a later release that was never measured must not inherit the old costs.
         names += ["engine/vllm-v0"] * (engine == "vllm" and is_before(generation, VLLM_V1))
         # A release's term is its change from the one before, so all earlier ones apply too.
@@ -136,14 +141,22 @@ def calibration_origin(device_name: str, engine: str) -> str:
 
 
 class HeadColumns(NamedTuple):
-    """Q questions, as arrays."""
+    """Q questions with their S steps, as arrays."""
 
-    steps: Mapping[str, Array]  # [3, Q] each: a plan's `decode`, `prefill` and `other`
-    plans: Mapping[str, Array]  # [Q] each
+    steps: Mapping[str, Array]  # [S] each. `owner` numbers a step's question
+    questions: Mapping[str, Array]  # [Q] each
+
+
+class StepTimes(NamedTuple):
+    """[S] each."""
+
+    step_ms: Array
+    kernels_ms: Array
+    communication_ms: Array
 
 
 class GenerationTimes(NamedTuple):
-    """[Q] each. The last four are the parts of `token_ms`."""
+    """[Q] each. `kernels_ms` to `prefills_ms` are the parts of `token_ms`."""
 
     first_token_ms: Array
     token_ms: Array
@@ -152,46 +165,54 @@ class GenerationTimes(NamedTuple):
     communication_ms: Array
     host_ms: Array
     prefills_ms: Array
+    delay_ms: Array  # what a first token takes beyond the scheduler's steps
+
+
+def step_times(c: Mapping[str, Array], columns: HeadColumns, xp: Any = arrays) -> StepTimes:
+    """Return each step's time. `c` holds each of `FACTORS` for each question, and `xp` is `gpucast.arrays` or its twin."""
+    step, question = columns
+
+    def of(values: Array) -> Array:
+        return xp.take(values, step["owner"], 0)
+
+    kernels_ms = sum(of(c[name]) * step[name] for name in KERNEL_CLASSES)
+    kernels_ms = kernels_ms + of(c["rereads"]) * step["reread_ms"] + of(c["gap_us"] / 1000) * step["kernels"]
+    kernels_ms = xp.maximum(kernels_ms * (1 + of(c["stalls"] - 1) * step["has_prompts"]), step["floor_ms"])
+    latency = c["exchange_latency"] + question["crosses_nodes"] * c["network_latency"]
+    waiting_ms, moving_ms = of(latency) * step["exchange_latency_ms"], of(c["exchange_bytes"]) * step["exchange_ms"]
+    communication_ms = waiting_ms + moving_ms + of(question["knee"]) * xp.sqrt(waiting_ms * moving_ms + 1e-20)
+
+    host = c["host"] / question["host_speed"]
+    launching_ms = step["launching_ms"] + of(c["expert_us"] / 1000) * step["looped_experts"]
+    meanwhile_ms = step["eager_share"] * of(host * c["launch"]) * launching_ms + of(host * c["hidden_step_ms"])
+    meanwhile_ms = meanwhile_ms + of(host * c["hidden_request_us"] / 1000) * step["requests"]
+    request_ms = host * (c["request_us"] + c["context_ns"] * question["context"] / 1000) / 1000
+    between_ms = (
+        of(host * (c["step_ms"] + c["workers_ms"] * question["has_workers"])) + of(request_ms) * step["requests"]
+    )
+    busy_ms, _ = overlap(kernels_ms + communication_ms, meanwhile_ms, of(question["overlap_power"]))
+    return StepTimes(busy_ms + between_ms, kernels_ms, communication_ms)
 
 
 def generation_times(c: Mapping[str, Array], columns: HeadColumns, xp: Any = arrays) -> GenerationTimes:
-    """`c` holds each of `FACTORS` for each question, and `xp` is `gpucast.arrays` or its twin for torch."""
-    step, plan = columns
-    host = c["host"] / plan["host_speed"]
-    kernels_ms = sum(c[name] * step[name] for name in KERNEL_CLASSES)
-    kernels_ms = kernels_ms + c["rereads"] * step["reread_ms"] + c["gap_us"] * step["kernels"] / 1000
-    kernels_ms = xp.maximum(kernels_ms, step["floor_ms"])
-    waiting_ms = c["exchange_latency"] * step["exchange_latency_ms"]
-    moving_ms = c["exchange_bytes"] * step["exchange_ms"]
-    communication_ms = waiting_ms + moving_ms + plan["knee"] * xp.sqrt(waiting_ms * moving_ms + 1e-20)
-    device_ms = kernels_ms + communication_ms
+    """Like `step_times`, but each question's times. The columns must also hold the weights of its `Timeline`."""
+    (step, question), times = columns, step_times(c, columns, xp)
 
-    launching_ms = c["launch"] * (step["launching_ms"] + c["expert_us"] * step["looped_experts"] / 1000)
-    meanwhile_ms = (
-        step["is_eager"] * launching_ms + c["hidden_step_ms"] + c["hidden_request_us"] * step["requests"] / 1000
-    )
-    request_us = c["request_us"] + c["context_ns"] * plan["context"] / 1000
-    between_ms = c["step_ms"] + request_us * step["requests"] / 1000 + c["workers_ms"] * plan["has_workers"]
-    busy_ms, _ = overlap(device_ms, host * meanwhile_ms, plan["overlap_power"])
-    decode_ms, chunk_ms, other_ms = busy_ms + host * between_ms
+    def total(weights: str, values: Array = times.step_ms) -> Array:
+        return xp.sum_by(step[weights] * values, step["owner"], len(question["context"]))
 
-    prefill_ms = plan["first_prefills"] * chunk_ms
-    # Requests of one length tend to arrive together. A prefill that one waits for does not come between its tokens.
-    bunch = c["queue"] + c["queue_share"].clip(max=0.5) * plan["peers"]
-    queued = bunch * (1 - xp.exp(-plan["peers"] / (2 * bunch)))
-    beside_ms = plan["first_prefills"] * (other_ms - decode_ms).clip(min=0)
-    stall_ms = c["stalls"] * (plan["mixes"] * beside_ms + (1 - plan["mixes"]) * prefill_ms)
-    prefills_ms = (plan["peers"] - queued) * stall_ms / plan["output_tokens"] * plan["counts_prefills"]
-    token_ms = decode_ms + prefills_ms
-    front_ms = host * (c["front_ms"] + c["prompt_us"] * plan["prompt_tokens"] / 1000)
-    first_ms = prefill_ms * (1 + queued) + c["steps_waited"] * decode_ms * (plan["peers"] > 0) + front_ms
-
-    tokens_ms = (plan["output_tokens"] - 1) * (
-        plan["in_waves"] * plan["rounds"] * other_ms + (1 - plan["in_waves"]) * token_ms
-    )
-    running_ms = first_ms + tokens_ms + plan["later_prefills"] * chunk_ms
-    room_ms = plan["waiting"] * running_ms
-    host_ms = decode_ms - device_ms[0]
+    decode_ms, token_ms = total("decode"), total("token")
+    kernels_ms, communication_ms = total("decode", times.kernels_ms), total("decode", times.communication_ms)
+    front_ms = c["front_ms"] * (1 + c["queue_share"] * question["joining"] * question["running"])
+    front_ms = c["host"] / question["host_speed"] * (front_ms + c["prompt_us"] * question["prompt_tokens"] / 1000)
+    delay_ms = front_ms + c["steps_waited"] * question["joining"] * decode_ms + c["queue"] * total("ahead")
     return GenerationTimes(
-        first_ms + room_ms, token_ms, running_ms + room_ms, kernels_ms[0], communication_ms[0], host_ms, prefills_ms
+        first_token_ms=total("first_token") + delay_ms,
+        token_ms=token_ms,
+        latency_ms=total("latency") + delay_ms,
+        kernels_ms=kernels_ms,
+        communication_ms=communication_ms,
+        host_ms=decode_ms - kernels_ms - communication_ms,
+        prefills_ms=(token_ms - decode_ms).clip(min=0),
+        delay_ms=delay_ms,
     )

@@ -3,28 +3,31 @@
 import json
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from gpucast.errors import GpucastError
 from gpucast.generation import Generation
 from gpucast.graph.backend import DEFAULT_BACKEND, Backend
 from gpucast.graph.generation.attention import FP8
+from gpucast.graph.generation.engine import only
 from gpucast.graph.generation.traces import Traces
 from gpucast.graph.quantisation import Quantisation, Runtime, chosen_quantisation, units_of
 from gpucast.hardware.device import Device
 from gpucast.models.architectures import architecture_names, find_architecture
-from gpucast.models.build import config_fields
+from gpucast.models.build import build_graph, config_fields
 from gpucast.models.hf_config import module_config
 from gpucast.models.names import split_name
 from gpucast.models.quantisation import quantisation_of
 from gpucast.models.recipe import Recipe
 from gpucast.models.traces import build_traces
 from gpucast.serving.engines import is_before
-from gpucast.serving.rank import EagerRank, Rank, RankConfig, ServedRank, TokenStep
+from gpucast.serving.parts import StepPart
+from gpucast.serving.rank import EagerRank, Rank, RankConfig, ServedRank, TokenStep, Vision
 from gpucast.workload import Timing, Workload
 
 MAX_LAYERS = 256  # twice those of the deepest model. Generation traces each layer six times
+_SGLANG_WINDOW_SHARE = 0.8  # `swa_full_tokens_ratio`, in srt/model_executor/pool_configurator.py
 _DEPTH_KEYS = (
     "num_hidden_layers",
     "num_layers",
@@ -59,7 +62,7 @@ class GenerativeModel:
         traces = self._traced(DEFAULT_BACKEND if generation.serves else Backend.of(device, timing.torch_version), dtype)
         source_tokens = generation.prompt_tokens if traces.facts.prompt == "encoder" else 0
         if (traces, source_tokens) not in self._steps:
-            self._steps[traces, source_tokens] = TokenStep(traces, source_tokens)
+            self._steps[traces, source_tokens] = TokenStep(traces, source_tokens, partial(self._vision, traces))
         step, quantisation = (
             self._steps[traces, source_tokens],
             chosen_quantisation(self.own_quantisation, workload.weights),
@@ -75,8 +78,12 @@ class GenerativeModel:
                 f"How transformers runs the recurrent layers of {self.name} depends on the libraries beside it, "
                 "so gpucast prices them only under a serving engine."
             )
+        _check_experts(self.name, step, workload, generation)
         rank_config = RankConfig(
-            tensor=1 if generation.layers_spread else workload.gpus,
+            tensor=1 if generation.layers_spread or generation.data_parallel_attention else workload.gpus,
+            attention_replicas=workload.gpus if generation.data_parallel_attention else 1,
+            whole_experts=workload.expert_parallel > 1,
+            kept_share=self._kept_share(step) if generation.engine == "sglang" else 0.0,
             quantisation=quantisation,
             runtime=_runtime(quantisation, device, workload, generation),
             cache_dtype=FP8 if (generation.kv_cache or _own_cache(quantisation, generation)) == "fp8" else dtype,
@@ -90,6 +97,34 @@ class GenerativeModel:
     def own_quantisation(self) -> Quantisation | None:
         """What the model's config names."""
         return quantisation_of(self._config)
+
+    @property
+    def sees_images(self) -> bool:
+        return "vision_config" in self._config
+
+    def _kept_share(self, step: TokenStep) -> float:
+        """SGLang has a smaller pool for windowed layers only beside full ones, and not for Gemma 2 and 3."""
+        windows = {layer.window for layer in step.layers.values()}
+        if windows == {None}:
+            return 0.0
+        return _SGLANG_WINDOW_SHARE if None in windows and not self._type.startswith(("gemma2", "gemma3")) else 1.0
+
+    def _vision(self, traces: Traces) -> Vision:
+        """The shortest step that holds an image has its tokens, and its tower is what a prefill of text lacks."""
+        text_modules = {node.module for node in traces.prefills[0].nodes}
+        if self.sees_images:
+            recipe = self._recipe if self._module is None else self._recipe_of_config()
+            graph = build_graph(replace(recipe, seq_len=1), Workload(precision="bf16"))
+            if tower := [index for index, node in enumerate(graph.nodes) if node.module not in text_modules]:
+                return Vision(graph.seq_len or 1, StepPart(only(graph, tower), is_prefill=True))
+        raise GpucastError(f"{self.name} has no vision tower that gpucast can trace. Leave images out.")
+
+    def _recipe_of_config(self) -> Recipe:
+        return replace(self._recipe, model=f"transformers:{self._type}", config=json.dumps(self._config, default=str))
+
+    @property
+    def _type(self) -> str:
+        return self._config.get("model_type") or split_name(self.name)[1]
 
     @cached_property
     def _config(self) -> dict[str, Any]:
@@ -125,8 +160,7 @@ class GenerativeModel:
             raise GpucastError(f"{self.name} has {layers:,} layers, and the limit in generation is {MAX_LAYERS}.")
         if self._module is not None and config.get("quantization_config"):
             # Its layers are a quantiser's own, which cannot be traced. Its config describes the same model.
-            fields = json.dumps(config, default=str)
-            recipe = replace(recipe, model=f"transformers:{config['model_type']}", config=fields)
+            recipe = self._recipe_of_config()
         elif self._module is not None:
             from gpucast.capture.prefill_and_decode import trace_model
 
@@ -138,6 +172,18 @@ def _depths(config: dict[str, Any]) -> Iterator[int]:
     """The numbers of layers in a config and in those that it holds, such as that of its text."""
     for part in (config, *(value for value in config.values() if isinstance(value, dict))):
         yield from (part[key] for key in _DEPTH_KEYS if type(part.get(key)) is int)
+
+
+def _check_experts(name: str, step: TokenStep, workload: Workload, generation: Generation) -> None:
+    if workload.expert_parallel == 1 and not generation.data_parallel_attention:
+        return
+    keyword = "expert_parallel" if workload.expert_parallel > 1 else "data_parallel_attention"
+    if not generation.serves or not step.expert_kernels:
+        raise GpucastError(f"{keyword} is for a mixture of experts under a serving engine. Leave it out for {name}.")
+    if workload.gpus == 1 or workload.expert_parallel not in (1, workload.gpus):
+        raise GpucastError(f"An engine's {keyword} takes all of several GPUs, and gpus is {workload.gpus:,}.")
+    if any(kernel.experts and kernel.experts.matrices % workload.expert_parallel for kernel in step.expert_kernels):
+        raise GpucastError(f"The experts of {name} do not divide among {workload.expert_parallel:,} GPUs.")
 
 
 def _own_cache(quantisation: Quantisation | None, generation: Generation) -> str | None:
@@ -156,5 +202,5 @@ def _runtime(quantisation: Quantisation | None, device: Device, workload: Worklo
         return Runtime(serves=generation.serves)
     # bitsandbytes multiplies up to four rows by 4-bit weights as they are. Beside transformers 4, it was one row.
     most_rows = 1 if is_before(generation, (5, 0)) else 4
-    few_rows = "nf4" in quantisation.formats and workload.batch <= most_rows
+    few_rows = "nf4" in quantisation.formats and workload.batch <= most_rows and not generation.request_rate
     return Runtime(frozenset() if generation.weight_only else units_of(device), False, generation.serves, few_rows)

@@ -1,7 +1,9 @@
 """What one GPU holds and runs: the traced steps under transformers, and their rewritten parts under an engine."""
 
+import math
 from abc import ABC, abstractmethod
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple, Self
@@ -9,11 +11,11 @@ from typing import NamedTuple, Self
 from gpucast.generation import Generation
 from gpucast.graph.generation.attention import AttentionLayer, Formats, attention_layers, cross_cache_bytes, paged
 from gpucast.graph.generation.engine import as_served, chain, only, sampling
-from gpucast.graph.generation.experts import with_routed_rows
+from gpucast.graph.generation.experts import fullest_share, with_routed_rows, with_whole_experts
 from gpucast.graph.generation.lengths import Growing
 from gpucast.graph.generation.recurrent import RecurrentLayer, recurrent_layers, without_states
 from gpucast.graph.generation.traces import DECODER_START_TOKENS, Traces
-from gpucast.graph.ir import Graph, Kernel
+from gpucast.graph.ir import Graph, Kernel, element_bytes
 from gpucast.graph.lifetimes import Lifetimes
 from gpucast.graph.quantisation import Method, Quantisation, Runtime
 from gpucast.graph.transforms.quantise import quantise_weights, schemes_in
@@ -32,13 +34,27 @@ class RankConfig(NamedTuple):
     quantisation: Quantisation | None
     runtime: Runtime
     cache_dtype: str
+    attention_replicas: int = 1  # GPUs that each hold all but the experts, for requests of their own
+    whole_experts: bool = False  # each GPU holds some experts whole, in place of a share of each
+    kept_share: float = 0.0  # of the context, which a layer caches even beyond its window
+
+    @property
+    def gpus(self) -> int:
+        return self.tensor * self.attention_replicas
+
+
+class Vision(NamedTuple):
+    """What one image adds to a prompt."""
+
+    tokens: int
+    tower: StepPart
 
 
 class TokenStep:
     """The whole model's decode step, and what is read from it. `source_tokens` are those of an encoder's prompt."""
 
-    def __init__(self, traces: Traces, source_tokens: int) -> None:
-        self.traces, self.facts = traces, traces.facts
+    def __init__(self, traces: Traces, source_tokens: int, vision: Callable[[], Vision]) -> None:
+        self.traces, self.facts, self._vision = traces, traces.facts, vision
         self.decode = traces.decode(source_tokens)
         self.layers = attention_layers(self.decode, self.facts.selected_tokens)
         self.recurrent = recurrent_layers(self.decode.structure, self.facts.recurrent_modules)
@@ -53,6 +69,16 @@ class TokenStep:
         return with_routed_rows(
             without_states(paged(self.decode, self.layers), self.facts.recurrent_modules), self.facts.experts_per_token
         )
+
+    @cached_property
+    def vision(self) -> Vision:
+        """It is traced when a question first has images."""
+        return self._vision()
+
+    @cached_property
+    def expert_kernels(self) -> list[Kernel]:
+        """The grouped matmul of each node that is one."""
+        return _expert_kernels(self.paged)
 
     def prompt_tokens(self, generation: Generation) -> int:
         return 0 if self.facts.prompt == "nobody" else generation.prompt_tokens
@@ -101,10 +127,11 @@ class Rank(ABC):
         return sum(storage.size_bytes.fixed for storage in self.token_graph.storages if storage.role == "weight")
 
     def cache_bytes(self, context: float) -> float:
-        """Of one request that has this many tokens in its cache."""
-        dtype, serves = self.config.cache_dtype, self.config.runtime.serves
-        own_bytes = sum(layer.cached_bytes(context, dtype, serves) * count for layer, count in self.kinds.items())
-        return own_bytes + self.step.cross_cache_bytes / self.config.tensor
+        """Of one request that has this many tokens in its cache, on average over the GPUs."""
+        config = self.config
+        formats = config.cache_dtype, config.runtime.serves, config.kept_share
+        own_bytes = sum(layer.cached_bytes(context, *formats) * count for layer, count in self.kinds.items())
+        return (own_bytes + self.step.cross_cache_bytes / config.tensor) / config.attention_replicas
 
     @cached_property
     def prefill(self) -> StepPart:
@@ -199,7 +226,38 @@ class ServedRank(Rank):
     @cached_property
     def experts(self) -> StepPart | None:
         """From each router's choice to the weighted sum, which a library of its own runs."""
-        return StepPart(only(self._served, sorted(self._expert_nodes))) if self._expert_nodes else None
+        config = self.config
+        if config.attention_replicas == 1 and not config.whole_experts:
+            return StepPart(only(self._served, sorted(self._expert_nodes))) if self._expert_nodes else None
+        plain = config._replace(tensor=1 if config.whole_experts else config.gpus, attention_replicas=1)
+        part = ServedRank(self.step, plain._replace(whole_experts=False)).experts
+        assert part
+        return StepPart(with_whole_experts(part.graph, config.gpus)) if config.whole_experts else part
+
+    def expert_tokens(self, tokens: float) -> float:
+        """The batch of `experts` in a step of so many tokens."""
+        if not self.config.whole_experts:
+            return tokens
+        return fullest_share(tokens, self.step.facts.experts_per_token or 1, self.config.gpus)
+
+    @cached_property
+    def weight_bytes(self) -> int:
+        experts_bytes = sum(math.prod(kernel.experts or ()) for kernel in _expert_kernels(self.token_graph))
+        return super().weight_bytes - round(experts_bytes * (1 - 1 / self.config.attention_replicas))
+
+    @cached_property
+    def exchanges(self) -> tuple[int, float, float]:
+        """A step's collectives, and their bytes for each token and for each request, as those of all-reduces."""
+        if self.config.attention_replicas > 1:
+            # Each layer of experts gathers all GPUs' tokens, and scatters the sums. Together that is one all-reduce.
+            graph = self._served
+            layers = {
+                node.module.rpartition("experts")[0] for node in graph.nodes if graph.kernels[node.kernel].experts
+            }
+            widths = self.step.expert_kernels[0].inputs[0].shape
+            return 2 * len(layers), len(layers) * widths[-1] * element_bytes(self.step.dtype), 0
+        whole, head = StepPart(self._served).exchanged_bytes.per_sample, self.head.exchanged_bytes.per_sample
+        return len(self._served.collectives), whole - head, head
 
     @cached_property
     def head(self) -> StepPart:
@@ -237,6 +295,10 @@ class ServedRank(Rank):
         graph = self.token_graph
         head = _head_start(graph)
         return _beyond_weights(replace(graph, storages=tuple(each for each in graph.storages if each.born < head)))
+
+
+def _expert_kernels(graph: Graph) -> list[Kernel]:
+    return [kernel for node in graph.nodes if (kernel := graph.kernels[node.kernel]).experts]
 
 
 def _head_start(graph: Graph) -> int:

@@ -46,8 +46,8 @@ def check_support(
         others = [other for other in _SUPPORT if not _fault(other, rank, device, workload)]
         raise GpucastError(f"{fault} " + (f"It runs under {' or '.join(others)}." if others else "Take other weights."))
     config = rank.config
-    if config.quantisation and config.tensor > 1:
-        check_groups(rank.step.paged, config.quantisation, config.runtime, config.tensor)
+    if (quantisation := config.quantisation) and config.gpus > 1:
+        check_groups(rank.step.paged, quantisation, config.runtime, config.gpus, not config.whole_experts)
 
 
 def _fault(engine: Engine, rank: Rank, device: Device, workload: Workload) -> str | None:

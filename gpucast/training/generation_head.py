@@ -4,6 +4,7 @@ import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -27,6 +28,7 @@ from gpucast.predictor.tokens import (
     head_inputs,
     head_origins,
     head_times,
+    scheduled,
     uncertainties,
 )
 from gpucast.serving.head import (
@@ -45,7 +47,9 @@ from gpucast.training.factors import fit
 from gpucast.training.intervals import fit_intervals
 from gpucast.workload import Workload
 
-_ITERATIONS = 150
+# At a rate the schedule follows the steps' times, so the fit runs the scheduler again before each of these rounds.
+_ITERATIONS = (40, 110)
+_FOLD_ITERATIONS = (50,)
 _HUBER = 0.03
 # A source's rows share their faults, so together they count as this many independent ones, each with this error.
 _ROWS_PER_SOURCE = 100
@@ -140,7 +144,7 @@ def with_engine_terms(predictor: Predictor, cases: GenerationCases) -> Predictor
     head = predictor.generation
     origins = [head_origins(head, question) for question in cases.inputs.questions]
     row_weights = np.full(len(cases), min(1, _ROWS_PER_SOURCE / len(cases)))
-    factors = _fit_terms(head.factors, cases, origins, row_weights, _ITERATIONS, _calibrations(cases.rows))
+    factors = _fit_terms(head, cases, origins, row_weights, _ITERATIONS, _calibrations(cases.rows))
     return replace(predictor, generation=replace(head, factors=factors))
 
 
@@ -159,7 +163,7 @@ def measured_times_ms(rows: Sequence[Measurement]) -> np.ndarray:
     return np.array([[getattr(row, name) for row in rows] for name in TIMES], float)
 
 
-def _fit_head(cases: GenerationCases, iterations: int = _ITERATIONS) -> GenerationHead:
+def _fit_head(cases: GenerationCases, iterations: Sequence[int] = _ITERATIONS) -> GenerationHead:
     questions = cases.inputs.questions
     releases = {release_origin(each.generation) for each in questions if each.generation.release}
     head = GenerationHead(factors=Factors(FACTORS, {name: {} for name in releases}))
@@ -170,7 +174,7 @@ def _fit_head(cases: GenerationCases, iterations: int = _ITERATIONS) -> Generati
         if not _is_untuned(question):
             measured[question.setting.device.name].add(question.generation.engine)
     return GenerationHead(
-        factors=_fit_terms(head.factors, cases, origins, _row_weights(cases), iterations, free),
+        factors=_fit_terms(head, cases, origins, _row_weights(cases), iterations, free),
         measured={name: sorted(engines) for name, engines in sorted(measured.items())},
     )
 
@@ -187,14 +191,13 @@ def _row_weights(cases: GenerationCases) -> np.ndarray:
 
 
 def _fit_terms(
-    factors: Factors,
+    head: GenerationHead,
     cases: GenerationCases,
     origins: Sequence[Origins],
     row_weights: np.ndarray,
-    iterations: int,
+    iterations: Sequence[int],
     free: set[str],
 ) -> Factors:
-    columns = HeadColumns(*({name: torch.tensor(each) for name, each in part.items()} for part in cases.inputs.columns))
     measured_ms = measured_times_ms(cases.rows)
     first, token, whole = np.isfinite(measured_ms)
     # A whole time adds nothing to its two parts.
@@ -202,11 +205,16 @@ def _fit_terms(
     weights = torch.tensor(counted * row_weights / _TYPICAL_ERROR)
     log_measured = torch.tensor(np.log(np.nan_to_num(measured_ms, nan=1)))
 
-    def loss(values: dict[str, torch.Tensor]) -> torch.Tensor:
+    def loss(columns: HeadColumns, values: dict[str, torch.Tensor]) -> torch.Tensor:
         log_times = torch.stack(generation_times(values, columns, tensors)[: len(TIMES)]).log()
         return (weights * F.smooth_l1_loss(log_times, log_measured, reduction="none", beta=_HUBER)).sum()
 
-    return fit(factors, origins, loss, free=free, iterations=iterations).factors
+    for count in iterations:
+        parts = scheduled(head, cases.inputs, origins).columns
+        columns = HeadColumns(*({name: torch.tensor(each) for name, each in part.items()} for part in parts))
+        fitted = fit(head.factors, origins, partial(loss, columns), free=free, iterations=count)
+        head = replace(head, factors=fitted.factors)
+    return head.factors
 
 
 def _fit_intervals(intervals: Factors, cases: GenerationCases) -> Factors:
@@ -219,12 +227,12 @@ def _fit_intervals(intervals: Factors, cases: GenerationCases) -> Factors:
     for fold in np.unique(folds) if folds.any() else ():
         if not (held := np.flatnonzero((folds == fold) & is_tuned)).size:
             continue
-        head, part = _fit_head(cases.take(np.flatnonzero(folds != fold)), _ITERATIONS // 3), cases.take(held)
+        head, part = _fit_head(cases.take(np.flatnonzero(folds != fold)), _FOLD_ITERATIONS), cases.take(held)
         measured = [head_origins(head, question) for question in part.inputs.questions]
         asked = [tuple(name for name in own if kind_of(name) not in _MEASURED_KINDS) for own in measured]
         for origins in (measured, asked):
-            times = head_times(head, part.inputs, origins)
-            found = uncertainties(head, part.inputs, origins, times)
+            times = head_times(head, run := scheduled(head, part.inputs, origins), origins)
+            found = uncertainties(head, part.inputs, run, origins, times)
             for name in outputs:
                 errors = np.log(getattr(times, name) / np.array([getattr(row, name) for row in part.rows], float))
                 rows = zip(found, errors, row_weights[held], strict=True)

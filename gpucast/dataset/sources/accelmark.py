@@ -34,6 +34,7 @@ _SUITES = {
 }
 _WEIGHTS: dict[str, WeightFormat] = {"FP8": "fp8", "W8A8": "int8", "W8A16": "int8", "W4A16": "int4"}
 _FAULTY_QUANTISED_RELEASE = "0.20.1"
+_SPREAD = 0.9  # ShareGPT's lengths vary widely, and the long prompts hardly
 
 
 def read(files: list[PinnedFile]) -> Iterator[Measurement | LeftOut]:
@@ -45,7 +46,9 @@ def read(files: list[PinnedFile]) -> Iterator[Measurement | LeftOut]:
         yield LeftOut("a ragged batch, or an open load", ragged)
 
         if alone := metrics.get("interactive"):
-            generation = replace(requests, prompt_tokens=lengths.median_prompt or lengths.mean_prompt)
+            generation = replace(
+                requests, prompt_tokens=lengths.median_prompt or lengths.mean_prompt, first_token_statistic="median"
+            )
             times = {"first_token_ms": alone["ttft_ms_p50"], "token_ms": alone["tpot_ms_p50"]}
             yield replace(base, generation=generation, table="interactive", **times)
         if sustained := metrics.get("sustained"):
@@ -82,7 +85,7 @@ def _base(result: dict[str, Any]) -> tuple[Measurement, Generation]:
         output_tokens=lengths.mean_output,
         engine=engine,
         engine_version=version,
-        cuda_graphs=version != "0.7.3" or lengths.mean_prompt <= GRAPHED_TOKENS,
+        cuda_graphs=False if version == "0.7.3" and lengths.mean_prompt > GRAPHED_TOKENS else None,
         greedy=True,
     )
 
@@ -93,7 +96,9 @@ def _sustained(base: Measurement, requests: Generation, run: dict[str, Any]) -> 
     return replace(
         base,
         workload=replace(base.workload, batch=concurrency),
-        generation=replace(requests, steady=True),
+        generation=replace(
+            requests, steady=True, length_spread=0.0 if requests.prompt_tokens > GRAPHED_TOKENS else _SPREAD
+        ),
         table="sustained",
         latency_ms=1000 * concurrency * requests.output_tokens / run["sustained_throughput_tokens_per_sec"],
     )

@@ -27,13 +27,22 @@ _EXPERTS = {
     "Qwen3-235B-A22B": 235,
     **dict.fromkeys(("DeepSeek-R1", "DeepSeek-V3", "DeepSeek-V3.1"), 671),
     "Kimi-K2.5": 1027,
+    "Qwen3.5-397B-A17B": 397,
+    "GLM-5": 744,
 }
-_OTHER_ATTENTION = ("Qwen3.5-397B-A17B", "GLM-5")
 # For a run that names no release: the one that was current, by the year of the run.
-_RELEASES = {"2025": {"vllm": "0.10", "sglang": "0.5", "trtllm": "1.1"}, "2026": {"vllm": "0.19", "trtllm": "1.2"}}
-# InferenceMAX draws each length from 80 to 100% of the nominal one.
-_INFERENCEMAX_LENGTH = 0.9
+_RELEASES = {
+    "2025": {"vllm": "0.10", "sglang": "0.5", "trtllm": "1.1"},
+    "2026": {"vllm": "0.19", "sglang": "0.5", "trtllm": "1.2"},
+}
 _MOST_SPREAD = 1.3
+SILICON_SAMPLE = "ai-dynamo/aiconfigurator:*/silicon_sample.csv"
+
+
+def inferencex_requests(prompt_tokens: int, output_tokens: int, concurrency: int) -> dict[str, Any]:
+    """InferenceX sends ten rounds of requests, with lengths from 80 to 100% of these, to an engine that is set up for them."""
+    lengths = {"prompt_tokens": round(0.9 * prompt_tokens), "output_tokens": round(0.9 * output_tokens)}
+    return lengths | {"length_spread": 0.11, "requests": 10 * concurrency, "cuda_graphs": True}
 
 
 def read(files: list[PinnedFile]) -> Iterator[Measurement | LeftOut]:
@@ -65,27 +74,27 @@ def _measurement(row: dict[str, str]) -> Measurement | LeftOut:
     origin = row["silicon_data_source"]
     is_inferencemax = "source_file=/" not in origin
     facts = dict(re.findall(r"(silicon_concurrency|measured)=(\d+)", origin))
-    if facts.get("silicon_concurrency") != row["batch_size"]:
+    # Under data-parallel attention, the batch is that of one GPU.
+    ranks = max(int(row["attention_dp_size"] or 1), 1)
+    if facts.get("silicon_concurrency") != str(concurrency := ranks * int(row["batch_size"])):
         return LeftOut("the concurrency is missing, or is not the batch")
     model = re.sub(r"-(FP8|NVFP4)$", "", row["model_path"].rpartition("/")[2])
-    if model in _OTHER_ATTENTION:
-        return LeftOut("linear or sparse attention, whose cache gpucast does not model")
-
-    device, engine, gpus = find_device(GPUS[row["system"]]), ENGINES[row["backend"]], int(row["tp_size"])
+    device, engine, gpus = find_device(GPUS[row["system"]]), ENGINES[row["backend"]], ranks * int(row["tp_size"])
     # gpt-oss is published in MXFP4 alone, whatever the row says.
     weights = "fp4" if model == "gpt-oss-120b" else _WEIGHTS[row["precision"]]
-    layout: dict[str, Any] = {}
+    groups = 1
     if model in _EXPERTS:
         shares, groups = int(row["moe_tp_size"]), int(row["moe_ep_size"])
-        if row["attention_dp_size"] not in ("", "1") or min(shares, groups) > 1 or not shares * groups == gpus <= 8:
-            return LeftOut("the GPUs are miscounted, or not divided by tensor or expert parallelism alone")
+        if ranks not in (1, gpus) or min(shares, groups) > 1 or not shares * groups == gpus <= 8:
+            return LeftOut("the GPUs are miscounted, or attention or the experts are divided in two ways at once")
         if _EXPERTS[model] * 1e9 * _WEIGHT_BYTES[weights] > gpus * device.usable_memory_bytes:
             return LeftOut("fewer GPUs than the weights need")
-        layout = {"expert_parallel": groups > 1}
 
     numbered = re.match(r"\d+\.\d+\.\d+", row["backend_version"])
     version = numbered[0] if numbered else _RELEASES[facts["measured"]][row["backend"]]
-    prompt, output = (round(int(row[key]) * (_INFERENCEMAX_LENGTH if is_inferencemax else 1)) for key in ("isl", "osl"))
+    requests: dict[str, Any] = {"prompt_tokens": int(row["isl"]), "output_tokens": int(row["osl"]), "cuda_graphs": True}
+    if is_inferencemax:
+        requests = inferencex_requests(int(row["isl"]), int(row["osl"]), concurrency)
     # No column gives the cache's format. InferenceMAX's script asks for fp8 for the 70B. That TensorRT-LLM takes it
     # from a quantised checkpoint, and that the runs on Blackwell ask for it, is assumed.
     asks_for_fp8 = is_inferencemax and (model not in _EXPERTS or device.architecture == "Blackwell")
@@ -96,21 +105,21 @@ def _measurement(row: dict[str, str]) -> Measurement | LeftOut:
         system=f"{runner}/{device.name}/{engine}-{version}",
         **model_keys(model),
         workload=Workload(
-            batch=int(row["batch_size"]),
+            batch=concurrency,
             precision="bf16",
             weights=weights,
             gpus=gpus,
+            expert_parallel=groups,
             link="nvlink" if gpus > 1 else None,
         ),
         device=device,
         generation=Generation(
-            prompt_tokens=prompt,
-            output_tokens=output,
+            **requests,
             engine=engine,
             engine_version=version,
             kv_cache="fp8" if has_fp8_cache else None,
             steady=True,
-            **layout,
+            data_parallel_attention=ranks > 1,
         ),
         table=row["id"],
         first_token_ms=float(row["silicon_ttft_ms"]),
@@ -121,7 +130,7 @@ def _measurement(row: dict[str, str]) -> Measurement | LeftOut:
 # The repository's kernel tables are the source `aiconfigurator`, whose terms and `--data` entry stay their own.
 SOURCE = Source(
     name="aiconfigurator-serving",
-    repositories=("ai-dynamo/aiconfigurator:*/silicon_sample.csv",),
+    repositories=(SILICON_SAMPLE,),
     read=read,
     holds="generation",
 )

@@ -80,4 +80,6 @@ def _columns(operator: str, config: dict[str, Any], latency_ms: pd.Series, **key
     return operator_columns(operator, config, latency_ms, source=SOURCE.name, launch="none", **keys)
 
 
-SOURCE = Source(name="llmservingsim", repositories=("casys-kaist/LLMServingSim",), read=read, holds="operators")
+SOURCE = Source(
+    name="llmservingsim", repositories=("casys-kaist/LLMServingSim:profiler/*",), read=read, holds="operators"
+)

@@ -22,6 +22,7 @@ _WEIGHTS: dict[str, WeightFormat | None] = {"bfloat16": None, "fp8": "fp8", "mxf
 _PROMPT_TOKENS = {"gpqa": 300, "lm-arena-chat": 350}
 # GPQA's longer contexts add far less than this at the smallest batch.
 _MOST_OVER_CHAT = 2.0
+_SPREAD = 0.9  # the lengths vary widely. Their mean is chosen to give the running requests the measured length
 
 
 def read(files: list[PinnedFile]) -> Iterator[Measurement | LeftOut]:
@@ -47,8 +48,6 @@ def _smallest_batch_ms(rows: list[Measurement]) -> float:
 
 
 def _measurement(model: dict[str, Any], run: dict[str, Any]) -> Measurement | LeftOut:
-    if "Nemotron" in model["model_id"]:
-        return LeftOut("a Mamba hybrid, whose cache gpucast does not model")
     batch, gpus, device = round(run["avg_batch_size"]), run["num_gpus"], find_device(run["gpu_model"])
     # A request ends, and the next one's prompt is read, batch / length times a step.
     if batch / run["avg_output_len"] > math.log(2):
@@ -56,22 +55,24 @@ def _measurement(model: dict[str, Any], run: dict[str, Any]) -> Measurement | Le
     return Measurement(
         source=SOURCE.name,
         system=f"{device.name}/vllm-{_VERSION}",
-        **model_keys(model["model_id"].removesuffix("-FP8")),
+        **model_keys(model["model_id"].removesuffix("-FP8").replace("NVIDIA-", "")),
         workload=Workload(
             batch=batch,
             precision="bf16",
             weights=_WEIGHTS[model["weight_precision"]],
             gpus=gpus,
+            expert_parallel=gpus if run["parallelization"]["expert_parallel"] > 1 else 1,
             link="nvlink" if gpus > 1 else None,
         ),
         device=device,
         generation=Generation(
             prompt_tokens=_PROMPT_TOKENS[model["task"]],
-            output_tokens=_running_length(**run["output_length_distribution"]),
+            output_tokens=round(_running_length(**run["output_length_distribution"]) / (1 + _SPREAD**2 / 3)),
+            length_spread=_SPREAD,
             engine="vllm",
             engine_version=_VERSION,
             steady=True,
-            expert_parallel=run["parallelization"]["expert_parallel"] > 1,
+            max_running=batch,
             median_gap=True,
         ),
         table=model["task"],

@@ -39,11 +39,11 @@ class AttentionLayer(NamedTuple):
             return self
         return self._replace(heads=-(-self.heads // gpus), kv_heads=-(-self.kv_heads // gpus))
 
-    def cached_bytes(self, context: float, dtype: str, serves: bool) -> float:
-        """Of one request, in a cache of `dtype`."""
+    def cached_bytes(self, context: float, dtype: str, serves: bool, kept_share: float = 0) -> float:
+        """Of one request, in a cache of `dtype`. An engine may keep `kept_share` of the context beyond a window."""
         values = (1 if self.is_latent else self.kv_heads) * sum(self.cached_widths)
         token_bytes = values + _INDEX_SCALE_BYTES if self.is_indexer and serves else values * element_bytes(dtype)
-        return token_bytes * min(context, self.window or context)
+        return token_bytes * max(min(context, self.window or context), kept_share * context)
 
     def decode_kernel(self, context: int, formats: Formats) -> Kernel:
         """Over a latent cache, the weights are absorbed into the queries, and all heads are rows of one product."""

@@ -1,6 +1,7 @@
 """Mixtures of experts under random routing."""
 
 import math
+from dataclasses import replace
 
 from gpucast.graph.ir import Affine, Experts, Gemm, Graph, Kernel, Operand, total
 from gpucast.graph.transforms.edit import Edit
@@ -24,6 +25,27 @@ def randomly_routed(kernel: Kernel, batch: int, tokens_per_sample: int = 1) -> K
         read_bytes=kernel.read_bytes._replace(fixed=kernel.read_bytes.fixed - unread_bytes),
         launches=min(kernel.launches, 1 + round(reached)),
     )
+
+
+def with_whole_experts(graph: Graph, gpus: int) -> Graph:
+    """One GPU's part of a graph of experts, where each of `gpus` holds some of them whole. Its batch is their rows'."""
+
+    def own(kernel: Kernel) -> Kernel:
+        if not kernel.experts:
+            return kernel
+        matrices, matrix_bytes = kernel.experts
+        kept = -(-matrices // gpus)
+        read_bytes = kernel.read_bytes._replace(fixed=kernel.read_bytes.fixed - (matrices - kept) * matrix_bytes)
+        return kernel._replace(experts=Experts(kept, matrix_bytes), read_bytes=read_bytes)
+
+    return replace(graph, kernels=tuple(map(own, graph.kernels)))
+
+
+def fullest_share(tokens: float, per_token: int, gpus: int) -> float:
+    """The tokens whose rows are as many as the fullest GPU gets, if each GPU holds experts of its own."""
+    rows = tokens * per_token / gpus
+    # The largest of that many binomial counts lies about the root of their logarithm in deviations above the mean.
+    return min((rows + math.sqrt(rows * (1 - 1 / gpus) * math.log(gpus))) / per_token, tokens)
 
 
 def with_routed_rows(graph: Graph, per_token: int) -> Graph:

@@ -26,7 +26,7 @@ class RecurrentLayer(NamedTuple):
     def shared_among(self, gpus: int) -> "RecurrentLayer":
         return RecurrentLayer(*(-(-size // gpus) for size in self))
 
-    def cached_bytes(self, context: float, dtype: str, serves: bool) -> float:
+    def cached_bytes(self, context: float, dtype: str, serves: bool, kept_share: float = 0) -> float:
         return self.state_bytes
 
     def decode_kernel(self, context: int, formats: Formats) -> Kernel:

@@ -85,17 +85,25 @@ def formats_text(schemes: list[Scheme], workload: Workload) -> str | None:
     return (workload.weights or "+".join(dict.fromkeys(each.format for each in schemes))) if schemes else None
 
 
-def check_groups(graph: Graph, quantisation: Quantisation, runtime: Runtime, ranks: int) -> None:
+def check_groups(
+    graph: Graph, quantisation: Quantisation, runtime: Runtime, ranks: int, cuts_experts: bool = True
+) -> None:
     """Raise a `GpucastError` if tensor parallelism among `ranks` GPUs would part weights from their scale."""
-    if fault := _cut_group(graph, quantisation, runtime, ranks):
-        suiting = [size for size in tensor_degrees(graph) if not _cut_group(graph, quantisation, runtime, size)]
+    if fault := _cut_group(graph, quantisation, runtime, ranks, cuts_experts):
+        suiting = [
+            size for size in tensor_degrees(graph) if not _cut_group(graph, quantisation, runtime, size, cuts_experts)
+        ]
         raise GpucastError(f"{fault} The tensor degrees that suit these weights are {', '.join(map(str, suiting))}.")
 
 
 @per_graph
-def _cut_group(graph: Graph, quantisation: Quantisation, runtime: Runtime, ranks: int) -> str | None:
+def _cut_group(
+    graph: Graph, quantisation: Quantisation, runtime: Runtime, ranks: int, cuts_experts: bool
+) -> str | None:
     share = split_tensors(graph, ranks)
     for layer, scheme in quantised_layers(graph, quantisation, runtime):
+        if layer.is_stack and not cuts_experts:
+            continue
         whole, own = (each.kernels[each.nodes[layer.uses[0].node].kernel].gemm for each in (graph, share))
         assert whole and own
         inputs = scheme.group_inputs
