@@ -26,6 +26,7 @@ Affects = Literal[
     "kernels",  # how quickly the same operators run
     "host",  # how quickly the CPU issues them
     "passes",  # how often the graph runs in one step
+    "state",  # what is kept beside the passes, and where
     "mesh",  # how the step is divided among GPUs
     "links",  # what joins those GPUs
     "feed",  # where the samples come from

@@ -7,16 +7,19 @@ from functools import cached_property, lru_cache
 from typing import Literal, NamedTuple
 
 from gpucast.errors import GpucastError
+from gpucast.frameworks import FRAMEWORKS, Framework, FrameworkName
 from gpucast.schema import Keyword, check_keywords, keyword, keywords_of
 
 Mode = Literal["infer", "train"]
 PrecisionName = Literal[
-    "fp32", "fp32-strict", "tf32", "fp16", "bf16", "amp-fp16", "amp-bf16", "mixed-fp16", "mixed-bf16"
+    "fp32", "fp32-strict", "tf32", "fp16", "bf16", "amp-fp16", "amp-bf16", "mixed-fp16", "mixed-bf16", "mixed-fp8"
 ]
 Optimizer = Literal["adamw", "adamw-fused", "adamw-8bit", "adam", "sgd", "sgd-plain", "none"]
 Strategy = Literal["ddp", "dp", "zero1", "zero2", "zero3", "fsdp", "hsdp", "tensor", "pipeline"]
 Recompute = Literal["none", "full", "selective"]
 WeightFormat = Literal["fp8", "int8", "int4", "awq", "gptq", "nf4", "fp4", "bf16", "fp16"]
+ContextExchange = Literal["ring", "all-to-all"]
+Offload = Literal["none", "optimizer", "weights"]
 Dtype = Literal["float32", "float16", "bfloat16"]
 
 MAX_BATCH = 2**24
@@ -35,6 +38,7 @@ class Precision(NamedTuple):
     tf32_matmuls: bool = False
     tf32_convolutions: bool = True
     master: Dtype | None = None  # of a second copy of the weights, which the optimizer updates and keeps its state for
+    fp8_linears: bool = False  # the blocks' linear layers cast their operands to 8-bit floats
 
     @property
     def autocast(self) -> Dtype | None:
@@ -55,6 +59,7 @@ PRECISIONS: dict[PrecisionName, Precision] = {
     "amp-bf16": Precision("float32", "bfloat16"),
     "mixed-fp16": Precision("float16", "float16", master="float32"),
     "mixed-bf16": Precision("bfloat16", "bfloat16", master="float32"),
+    "mixed-fp8": Precision("bfloat16", "bfloat16", master="float32", fp8_linears=True),
 }
 
 
@@ -66,11 +71,21 @@ class Mesh(NamedTuple):
     shard: int = 1  # copies that each keep a share of the optimizer's state, and perhaps of more
     tensor: int = 1  # shares of each matmul
     pipeline: int = 1  # stages of consecutive layers
+    # These three group the GPUs of `replicate` and `shard` in other ways, and so add none.
+    context: int = 1  # shares of each sequence
+    expert: int = 1  # shares of each layer's experts
+    expert_copies: int = 1  # GPUs that have the same share of the experts
+    offload: int = 1  # 2 for a GPU and its host, where that keeps a part of the state
+
+    @property
+    def copies(self) -> int:
+        """The GPUs that run the same layers with the same weights, but for the experts."""
+        return self.replicate * self.threads * self.shard
 
     @property
     def replicas(self) -> int:
-        """The copies of the model that each take a batch of their own."""
-        return self.replicate * self.threads * self.shard
+        """The groups of GPUs that each take a batch of their own."""
+        return self.copies // self.context
 
 
 # Neighbouring ranks differ along the first of these axes, and distant ones along the last, as in Megatron.
@@ -130,7 +145,8 @@ class Workload:
     mode: Mode = keyword("infer", "A forward pass, or a whole training step.", affects="graph")
     precision: PrecisionName = keyword(
         "fp32",
-        "The number formats; amp uses autocast, and mixed keeps float32 master weights under a 16-bit model.",
+        "The number formats; amp uses autocast, and mixed keeps float32 master weights under a 16-bit model. "
+        "mixed-fp8 is mixed-bf16 with the blocks' linear layers in FP8.",
         affects="graph",
         effect=lambda workload: (
             workload.numerics.weights,
@@ -169,6 +185,12 @@ class Workload:
     )
     channels_last: bool = keyword(False, "Use the channels-last layout.", affects="graph")
     compile: bool = keyword(False, "Use torch.compile.", affects="kernels")
+    framework: FrameworkName | None = keyword(
+        None, "What trains the model. Default: torch, with a memory interval that spans them all.", affects="state"
+    )
+    offload: Offload = keyword(
+        "none", "What the host keeps in place of the GPU. weights takes the optimizer along.", affects="state"
+    )
     gpus: int = keyword(1, "GPUs in all.", affects="mesh", most=MAX_GPUS)
     gpus_per_node: int = keyword(8, "GPUs in each node.", affects="links", most=MAX_GPUS)
     link: str | None = keyword(
@@ -182,6 +204,16 @@ class Workload:
     )
     tensor_parallel: int = keyword(1, "GPUs that share each matmul.", affects="mesh", most=MAX_GPUS)
     pipeline_parallel: int = keyword(1, "Stages of consecutive layers.", affects="mesh", most=MAX_GPUS)
+    virtual_stages: int = keyword(
+        1, "Runs of layers on each GPU of a pipeline. More than one interleave it.", affects="mesh", most=MAX_GPUS
+    )
+    expert_parallel: int = keyword(
+        1, "Data-parallel GPUs that share each layer's experts.", affects="mesh", most=MAX_GPUS
+    )
+    context_parallel: int = keyword(1, "GPUs that share each sequence.", affects="mesh", most=MAX_GPUS)
+    context_exchange: ContextExchange = keyword(
+        "ring", "How those attend: keys and values go round, or heads are traded for positions.", affects="mesh"
+    )
     sequence_parallel: bool = keyword(
         False, "Under tensor parallelism, also divide the norms and residuals by position.", affects="mesh"
     )
@@ -200,13 +232,23 @@ class Workload:
         check_keywords(self)
         if self.lora_targets and not self.lora:
             raise GpucastError("lora_targets needs lora, the adapters' rank.")
-        if self.gpus % (model_gpus := self.tensor_parallel * self.pipeline_parallel):
+        degrees = {name: getattr(self, name) for name in ("tensor_parallel", "pipeline_parallel", "context_parallel")}
+        if self.gpus % (model_gpus := math.prod(degrees.values())):
+            named = [f"{name} {size:,}" for name, size in degrees.items() if size > 1 or name != "context_parallel"]
             raise GpucastError(
-                f"gpus must be a multiple of {model_gpus:,}, which is tensor_parallel {self.tensor_parallel:,} times "
-                f"pipeline_parallel {self.pipeline_parallel:,}, not {self.gpus:,}."
+                f"gpus must be a multiple of {model_gpus:,}, which is {' times '.join(named)}, not {self.gpus:,}."
             )
-        if model_gpus > 1 and self.division.axis == "threads":
-            raise GpucastError("The strategy dp takes no tensor_parallel or pipeline_parallel. Use ddp.")
+        if model_gpus * self.expert_parallel > 1 and self.division.axis == "threads":
+            raise GpucastError("The strategy dp takes no tensor_parallel, pipeline_parallel or other degree. Use ddp.")
+        if self.expert_parallel > 1 and self.mesh.copies % self.expert_parallel:
+            raise GpucastError(
+                f"expert_parallel takes its GPUs from the {self.mesh.copies:,} that the tensor and pipeline degrees "
+                f"leave, so it must divide that number, and {self.expert_parallel:,} does not."
+            )
+        if self.framework and FRAMEWORKS[self.framework].fused_kernels:
+            object.__setattr__(self, "fused_kernels", True)
+            if self.optimizer in ("adam", "adamw"):
+                object.__setattr__(self, "optimizer", "adamw-fused")
 
     @property
     def host_speed(self) -> float:
@@ -231,7 +273,57 @@ class Workload:
     @cached_property
     def mesh(self) -> Mesh:
         """Its ranks are numbered in `RANK_ORDER`."""
-        return _mesh(self.gpus, self.gpus_per_node, self.division, self.tensor_parallel, self.pipeline_parallel)
+        division, tensor, context = self.division, self.tensor_parallel, self.context_parallel
+        degrees = Mesh(tensor=tensor, pipeline=self.pipeline_parallel, context=context)._asdict()
+        left, room = self.gpus // (tensor * self.pipeline_parallel), max(self.gpus_per_node // tensor, 1)
+        own = math.gcd(left, room) if division.within_node and left > room else left
+        if division.axis in ("tensor", "pipeline"):
+            own //= context
+        degrees[division.axis] *= own
+        degrees["replicate"] *= left // own
+        mesh = Mesh(**degrees)._replace(offload=1 + (self.offload != "none"))
+        experts = self.expert_parallel
+        return mesh._replace(expert=experts, expert_copies=mesh.copies // experts) if experts > 1 else mesh
+
+    @property
+    def sharded(self) -> tuple[str, ...]:
+        """The roles of the tensors of which each GPU keeps a share."""
+        return self.division.sharded if self.mesh.shard > 1 else ()
+
+    @cached_property
+    def features(self) -> tuple[str, ...]:
+        """What a framework must have to run this, in the words of a refusal."""
+        mesh, trains, has_fsdp = self.mesh, self.mode == "train", "gradient" in self.sharded
+        needs = {
+            f"strategy {self.strategy}": mesh.copies > 1,
+            f"precision {self.precision}": trains,
+            f"optimizer {self.optimizer}": trains,
+            f"recompute {self.recompute}": trains,
+            f"offload {self.offload}": True,
+            f"context_exchange {self.context_exchange}": mesh.context > 1,
+            "lora": self.lora,
+            "pipeline_parallel": mesh.pipeline > 1,
+            "virtual_stages": self.virtual_stages > 1,
+            "sequence_parallel": self.sequence_parallel and mesh.tensor > 1,
+            "expert_parallel": mesh.expert > 1,
+            "master weights without FSDP": trains and self.numerics.master and not has_fsdp,
+            "context_parallel without FSDP": mesh.context > 1 and not has_fsdp,
+            "a pipeline with sharded gradients": mesh.pipeline > 1 and has_fsdp,
+            "expert_parallel with tensor_parallel, but no sequence_parallel": (
+                min(mesh.expert, mesh.tensor) > 1 and not self.sequence_parallel
+            ),
+        }
+        return tuple(name for name, applies in needs.items() if applies)
+
+    @cached_property
+    def able_frameworks(self) -> tuple[FrameworkName, ...]:
+        """Those that can run this, whichever is named."""
+        return tuple(name for name, each in FRAMEWORKS.items() if each.lacks.isdisjoint(self.features))
+
+    @property
+    def framework_name(self) -> FrameworkName:
+        """The one that is named, or else the first that can run this."""
+        return self.framework or next(iter(self.able_frameworks), "torch")
 
     @cached_property
     def replicas(self) -> int:
@@ -281,15 +373,6 @@ class Workload:
         return replace(self, accumulate=passes, micro_batches=1 if self.mesh.pipeline > 1 else None)
 
 
-def _mesh(gpus: int, gpus_per_node: int, division: Division, tensor: int, pipeline: int) -> Mesh:
-    degrees, left = Mesh(tensor=tensor, pipeline=pipeline)._asdict(), gpus // (tensor * pipeline)
-    room = max(gpus_per_node // tensor, 1)
-    own = math.gcd(left, room) if division.within_node and left > room else left
-    degrees[division.axis] *= own
-    degrees["replicate"] *= left // own
-    return Mesh(**degrees)
-
-
 @lru_cache(maxsize=4096)  # a sweep asks about the same workloads on each GPU
 def _on_one_gpu(workload: Workload) -> Workload:
     return replace(workload, **{each.name: each.default for each in keywords_of(Workload, "mesh", "links")})
@@ -317,11 +400,14 @@ class Timing:
     autograd: bool = False  # inference with autograd left on
     grad_scaler: bool = False  # `predict` has one in amp-fp16 training, whatever this says
     resident_gradients: bool = False  # never cleared, so they stay through the forward pass and are added to
-    float32_gradients: bool = False  # 16-bit gradients are accumulated and reduced in float32
     flash_attention: bool = False  # attention ran flash-attn 2, even where PyTorch would have chosen cuDNN
     early_attention: bool = False  # it ran a flash kernel older than flash-attn 2, such as the first one in Triton
-    overlapped_gradients: bool = True  # they are reduced during the backward pass, and not after it
-    even_stages: bool = False  # a pipeline's stages have equal numbers of blocks, where the default is equal work
+    # These three say where a run departed from its `Framework`. None is for as that does.
+    float32_gradients: bool | None = None  # 16-bit gradients are accumulated and reduced in float32
+    overlapped_gradients: bool | None = None  # they are reduced during the backward pass, and not after it
+    even_stages: bool | None = None  # a pipeline's stages have equal numbers of blocks, and not equal work
+    even_routing: bool = False  # the router was forced to give each expert as many tokens
+    tuned: bool = False  # a vendor's best run, with settings that a user would not find
     ratios_only: bool = False  # the step carries a large cost of the harness, so only speed-ups mean anything
     # How the kernels were started: each by Python and timed with its launch, back to back from C++, by replaying a
     # CUDA graph, or "none" where a profiler gave their time on the device.
@@ -329,3 +415,22 @@ class Timing:
     kernel_library: str = "pytorch"  # whose kernels ran, where PyTorch did not choose them, such as "flash-attention-3"
     l2_flushed: bool = False  # the cache was emptied before each call
     locked_mhz: float | None = None  # the clock that the GPU held, if it was locked
+
+
+@lru_cache(maxsize=4096)
+def framework_as_run(workload: Workload, timing: Timing, name: FrameworkName | None = None) -> Framework:
+    """Return the declaration of the workload's framework, or of `name`, with each rule settled for this step."""
+    framework = FRAMEWORKS[name or workload.framework_name]
+    weights, is_whole = workload.numerics.weights, "weight" not in workload.sharded
+
+    def settled(measured: bool | None, declared: bool) -> bool:
+        return declared if measured is None else measured
+
+    widens = settled(timing.float32_gradients, framework.float32_gradients and weights == "bfloat16")
+    return framework._replace(
+        float32_gradients=widens and weights != "float32",
+        overlaps_gradients=settled(timing.overlapped_gradients, framework.overlaps_gradients or not is_whole),
+        all_reduces_shards=framework.all_reduces_shards and is_whole,
+        accumulates_whole=framework.accumulates_whole and workload.accumulate > 1,
+        even_stages=settled(timing.even_stages, framework.even_stages),
+    )

@@ -99,4 +99,9 @@ class Footprints:
 
 def _sharing(workload: Workload) -> object:
     """What, besides the graph and the batch, decides the memory."""
-    return cache_key(workload, "mesh", "passes", "rewrite"), workload.mesh, workload.compile
+    return (
+        cache_key(workload, "mesh", "passes", "rewrite", "state"),
+        workload.mesh,
+        workload.compile,
+        workload.precision,
+    )

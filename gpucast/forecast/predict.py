@@ -8,7 +8,8 @@ from gpucast.forecast.prediction import Prediction
 from gpucast.forecast.remedy import with_remedies
 from gpucast.forecast.step_forecaster import open_session
 from gpucast.forecast.traced_model import Model
-from gpucast.workload import Mode, Optimizer, PrecisionName, Recompute, Strategy, WeightFormat
+from gpucast.frameworks import FrameworkName
+from gpucast.workload import ContextExchange, Mode, Offload, Optimizer, PrecisionName, Recompute, Strategy, WeightFormat
 
 
 def predict(
@@ -36,6 +37,8 @@ def predict(
     fused_kernels: bool = False,
     channels_last: bool = False,
     compile: bool = False,
+    framework: FrameworkName | None = None,
+    offload: Offload = "none",
     gpus: int = 1,
     gpus_per_node: int | None = None,
     link: str | Path | None = None,
@@ -43,6 +46,10 @@ def predict(
     strategy: Strategy = "ddp",
     tensor_parallel: int = 1,
     pipeline_parallel: int = 1,
+    virtual_stages: int = 1,
+    expert_parallel: int = 1,
+    context_parallel: int = 1,
+    context_exchange: ContextExchange = "ring",
     sequence_parallel: bool = False,
     micro_batches: int | None = None,
     accumulate: int = 1,
@@ -79,6 +86,7 @@ def predict(
         precision: "fp32" is PyTorch's default, with TF32 in convolutions only; "fp32-strict" has it nowhere and
             "tf32" everywhere. "fp16" and "bf16" cast the model, and "amp-fp16" and "amp-bf16" use autocast.
             "mixed-fp16" and "mixed-bf16" cast the model, and keep float32 master weights and optimizer state.
+            "mixed-fp8" is "mixed-bf16" with the blocks' linear layers in FP8.
         optimizer: "adamw", "adamw-fused", "adamw-8bit", "adam", "sgd" (with momentum), "sgd-plain" or "none".
         recompute: What the backward pass computes again: "none", "full" (every block) or "selective" (attention).
         lora: The rank of LoRA adapters, which are trained while the model stays frozen.
@@ -90,14 +98,24 @@ def predict(
         fused_kernels: Whether norms, rotary embedding, gated activations, softmax and the loss are fused kernels.
         channels_last: Whether the model and its images use the channels-last layout.
         compile: Whether the model runs under `torch.compile`.
+        framework: "torch" (PyTorch's own DDP, FSDP2 and tensor parallelism), "transformers" (its Trainer, and so TRL
+            and axolotl), "deepspeed" or "megatron". By default the first of these that can run the step, and the
+            interval of the memory then spans all that can.
+        offload: What the host keeps in place of the GPU: "none", "optimizer", or "weights" with the optimizer.
         gpus: GPUs in all.
         gpus_per_node: GPUs in each node. Nodes are filled in turn. By default, as this GPU is usually rented.
         link: What joins the GPUs of a node: a name such as "pcie4", or a spec file. By default the GPU's usual link.
         network: What joins the nodes: a name such as "ethernet-25g", or a spec file. By default that usual node's.
-        strategy: How the GPUs beyond the two degrees below share the step: "ddp", "dp", "zero1", "zero2", "fsdp"
+        strategy: How the GPUs beyond the degrees below share the step: "ddp", "dp", "zero1", "zero2", "fsdp"
             (or "zero3"), "hsdp", "tensor" or "pipeline".
         tensor_parallel: The GPUs that share each matmul.
         pipeline_parallel: The stages of consecutive layers.
+        virtual_stages: The runs of layers on each GPU of a pipeline. More than one interleave it.
+        expert_parallel: The GPUs that share each layer's experts. They are taken from the data-parallel ones, and
+            still take batches of their own.
+        context_parallel: The GPUs that share each sequence.
+        context_exchange: How those attend: "ring" passes keys and values around, and "all-to-all" trades heads for
+            positions.
         sequence_parallel: Whether tensor parallelism also divides the norms and residuals, by position.
         micro_batches: Micro-batches in each pass of a pipeline. By default four for each stage.
         accumulate: Forward and backward passes per optimizer step. The predicted time covers them all.

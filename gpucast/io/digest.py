@@ -12,7 +12,7 @@ from pathlib import Path
 PACKAGE = Path(__file__).parents[1]
 
 # The code behind each kind of entry, as whole folders. The last two say what has no effect, so that new code counts.
-GRAPH_CODE = ("models", "capture", "graph", "schema.py", "workload.py")
+GRAPH_CODE = ("models", "capture", "graph", "schema.py", "frameworks.py", "workload.py")
 ENCODING_CODE = ("gnn",)
 IMPORT_CODE = (*GRAPH_CODE, "dataset", "hardware", "io", "generation.py")
 NO_EFFECT_ON_ANSWERS = ("cli", "report", "recorder", "profiling")

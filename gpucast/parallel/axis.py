@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import ClassVar, NamedTuple
 
 from gpucast.factors import Factor
+from gpucast.frameworks import Framework
 from gpucast.graph.ir import Affine, Graph, Role, per_graph, total
 from gpucast.graph.lifetimes import Storages
 from gpucast.hardware.device import Device
@@ -31,7 +32,17 @@ class StageState(NamedTuple):
     blocks: Blocks  # those of the stage
     last_pass_node: int
     has_masters: bool  # the optimizer keeps float32 copies of the weights
-    reduced_width: int  # the bytes that are reduced for each byte of a gradient
+    framework: Framework
+
+    @property
+    def reduced_width(self) -> int:
+        """The bytes that are reduced for each byte of a gradient."""
+        return 1 + self.framework.float32_gradients
+
+    @property
+    def has_flat_gradients(self) -> bool:
+        """PyTorch itself has no master weights, and whatever adds them also keeps such a buffer."""
+        return self.framework.flat_gradients or self.framework.float32_gradients or self.has_masters
 
 
 class Axis:
@@ -45,6 +56,7 @@ class Axis:
     # Some stacks and clusters slow down with each doubling of a group's GPUs, and of the job's nodes. These are the
     # spreads of the two factors between sources. A sound cluster does not slow down, so their typical values are 1.
     growth_spreads: ClassVar = (0.05, 0.1)
+    follows_rewrites: ClassVar = False  # `transform` takes the graph once its kernels are fused and quantised
 
     def degree(self, workload: Workload) -> int:
         return getattr(workload.mesh, self.name)
@@ -76,14 +88,14 @@ class Axis:
 
         Those take the factors `NAME_slowdown` and `NAME_call_ms`.
         """
-        graph, _, workload, _, timing, _ = stage.step
-        totals = _collective_totals(graph, self.name, workload.mesh.pipeline, timing.even_stages)
+        step = stage.step
+        totals = _collective_totals(step.graph, self.name, step.workload.mesh.pipeline, step.framework.even_stages)
         for (number, operation, when), (size, calls) in totals.items():
             if number == stage.number:
                 yield Transfer(operation, when, stage.size_bytes(size), calls, f"{self.name}_slowdown")
                 yield Overhead(f"{self.name}_call_ms", calls, "host", when)
 
-    def held_share(self, workload: Workload, role: Role) -> float:
+    def held_share(self, graph: Graph, workload: Workload, role: Role) -> float:
         """Return the share of the rank graph's tensors of this role that one GPU keeps, and updates."""
         return 1
 
@@ -109,7 +121,7 @@ def gradient_exchanges(stage: Stage, operation: Operation, share: float = 1, eac
     last = min(max(stage.first_layer_share, buckets[-1] / (stage.gradient_bytes or 1)), 1) if calls > 1 else 1
     after: When = "between_passes" if each_pass else "after_passes"
     beside: When = "beside_backward" if each_pass else "beside_last_backward"
-    during = beside if stage.step.timing.overlapped_gradients else after
+    during = beside if stage.step.framework.overlaps_gradients else after
     yield Transfer(operation, during, size_bytes * (1 - last), calls - 1, "gradient_slowdown")
     yield Transfer(operation, after, size_bytes * last, 1, "gradient_slowdown")
     yield Overhead("hook_ms", len(graph.gradients) * stage.weight_share * share, "host", beside)

@@ -108,14 +108,18 @@ class Ring(NamedTuple):
 
     @classmethod
     def along(cls, device: Device, workload: Workload, axis: str, pairs: bool = False) -> "Ring":
-        """Return the slowest of the groups of GPUs that lie along one axis of the mesh.
+        """Return the slowest of the groups of GPUs that lie along one axis of `RANK_ORDER`."""
+        stride = math.prod(getattr(workload.mesh, name) for name in RANK_ORDER[: RANK_ORDER.index(axis)])
+        return cls.among(device, workload, getattr(workload.mesh, axis), stride, pairs)
+
+    @classmethod
+    def among(cls, device: Device, workload: Workload, gpus: int, stride: int, pairs: bool = False) -> "Ring":
+        """Return the slowest of the job's groups of so many GPUs, whose ranks are `stride` apart.
 
         All of a node's groups use its network at once, so each has the share of the adapters that it has of the GPUs.
-        With `pairs`, only neighbours along the axis exchange anything.
+        With `pairs`, only neighbours in the group exchange anything.
         """
-        mesh, per_node = workload.mesh, min(workload.gpus_per_node, workload.gpus)
-        gpus = getattr(mesh, axis)
-        stride = math.prod(getattr(mesh, name) for name in RANK_ORDER[: RANK_ORDER.index(axis)])
+        per_node = min(workload.gpus_per_node, workload.gpus)
         local = min(gpus, -(-per_node // stride))
         nodes = -(-gpus // local)
         if workload.nodes > 1 and per_node % (gpus * stride):  # some group straddles two nodes
@@ -131,6 +135,14 @@ class Ring(NamedTuple):
         return cls.of(device, gpus, local, link, network)._replace(
             network_gigabytes_per_s=min(network.gigabytes_per_s, slots)
         )
+
+    def all_to_all(self) -> "Ring":
+        """Return the ring on which an all-to-all takes as long as it does among these GPUs.
+
+        A ring takes each byte across the network once for a node. Here every GPU sends its own to the other nodes.
+        """
+        leaving = max(self.gpus - self.local_gpus, 1) / (self.gpus - 1) * self.local_gpus
+        return self._replace(network_gigabytes_per_s=self.network_gigabytes_per_s / leaving)
 
 
 class RingCost(NamedTuple):

@@ -98,6 +98,12 @@ def weight_count(kernel: Kernel) -> int:
     return kernel.gemm.k.at(1) * kernel.gemm.n.at(1) * (kernel.experts.matrices if kernel.experts else 1)
 
 
+def head_output(graph: Graph) -> Affine:
+    """Return the bytes that the forward pass's last layer writes."""
+    kernels = (graph.kernels[node.kernel] for node in reversed(graph.nodes))
+    return next((k.written_bytes for k in kernels if k.phase == "forward" and multiplies_weights(k)), Affine(0))
+
+
 def _result_bytes(kernel: Kernel) -> Affine:
     """This leaves out the masks, indices and statistics that a kernel also writes for its backward pass."""
     return kernel.outputs[0].size_bytes if kernel.outputs else Affine(0)

@@ -5,12 +5,14 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from gpucast.factors import Origins
+from gpucast.frameworks import Framework
 from gpucast.graph.ir import Affine, Graph, per_graph
 from gpucast.graph.times import StepTime
+from gpucast.graph.transforms.experts import routed_experts
 from gpucast.hardware.device import Device
 from gpucast.parallel.collectives import Operation
 from gpucast.parallel.partition import Stages, layers, outline, stages_of
-from gpucast.workload import Timing, Workload
+from gpucast.workload import Timing, Workload, framework_as_run
 
 When = Literal[
     # In every pass:
@@ -18,6 +20,8 @@ When = Literal[
     "in_backward",
     "beside_forward",  # kernels run meanwhile
     "beside_backward",
+    "beside_forward_attention",  # only attention runs meanwhile
+    "beside_backward_attention",
     "between_passes",  # nothing else runs
     # Once a step:
     "beside_last_backward",
@@ -34,6 +38,10 @@ class RankStep(NamedTuple):
     time: StepTime
     timing: Timing = Timing()
     origins: Origins = ()  # those of a measured step, whose terms the schedule applies
+
+    @property
+    def framework(self) -> Framework:
+        return framework_as_run(self.workload, self.timing)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,10 +89,11 @@ class Stage(NamedTuple):
     layers: int
     weight_share: float  # that of the heaviest stage, which all the others wait for at the end of a step
     first_layer_share: float  # of the stage's weights, those that are needed first and whose gradients come last
+    of_experts: bool = False  # its bytes are those of the experts that expert parallelism has dealt out
 
     @classmethod
     def of(cls, step: RankStep, number: int) -> "Stage":
-        return cls(step, *_stage_figures(step.graph, step.workload.mesh.pipeline, step.timing.even_stages, number))
+        return cls(step, *_stage_figures(step.graph, step.workload.mesh.pipeline, step.framework.even_stages, number))
 
     @property
     def trains(self) -> bool:
@@ -93,11 +102,20 @@ class Stage(NamedTuple):
     @property
     def widening(self) -> int:
         """The bytes that are reduced for each byte of a gradient."""
-        return 2 if self.step.timing.float32_gradients and self.step.workload.numerics.weights != "float32" else 1
+        return 1 + self.step.framework.float32_gradients
 
     @property
     def gradient_bytes(self) -> float:
-        return outline(self.step.graph).gradient_bytes * self.weight_share
+        """Those that one group of GPUs reduces: the dealt experts', or all the others."""
+        return outline(self.step.graph).gradient_bytes * self._group_share("gradient_share")
+
+    @property
+    def weight_bytes(self) -> float:
+        return outline(self.step.graph).weight_bytes * self._group_share("weight_share")
+
+    def _group_share(self, name: str) -> float:
+        dealt = getattr(routed_experts(self.step.graph), name) if self.step.workload.mesh.expert > 1 else 0
+        return self.weight_share * (dealt if self.of_experts else 1 - dealt)
 
     def size_bytes(self, size: Affine) -> float:
         """Return the bytes for an average micro-batch."""

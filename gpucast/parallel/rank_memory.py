@@ -5,14 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpucast.frameworks import Framework, FrameworkName
 from gpucast.graph.ir import Graph, Role, element_bytes, per_graph
 from gpucast.graph.lifetimes import Peak, Storages, until_ready
 from gpucast.graph.transforms.compiled import compiled_storages
 from gpucast.parallel.axes import active_axes, held_share, rank_graph
 from gpucast.parallel.axis import StageState
 from gpucast.parallel.blocks import Blocks, blocks_of
-from gpucast.parallel.partition import Stages, layers, outline, stages_of
-from gpucast.workload import Timing, Workload
+from gpucast.parallel.partition import Stages, head_output, layers, outline, stages_of
+from gpucast.workload import Timing, Workload, framework_as_run
 
 _USUAL = Timing()
 _WIDENING_OP = "aten._foreach_copy_"  # with which the optimizer makes float32 gradients for its master weights
@@ -21,13 +22,16 @@ _WIDENING_OP = "aten._foreach_copy_"  # with which the optimizer makes float32 g
 class RankMemory:
     """The storages of the GPUs that may be the fullest. They hold for any batch with as many micro-batches."""
 
-    def __init__(self, graph: Graph, workload: Workload, timing: Timing = _USUAL) -> None:
-        """`graph` is the whole model's, as it was traced."""
+    def __init__(
+        self, graph: Graph, workload: Workload, timing: Timing = _USUAL, name: FrameworkName | None = None
+    ) -> None:
+        """`graph` is the whole model's, as it was traced. `name` asks what another framework would keep around it."""
+        framework = framework_as_run(workload, timing, name)
         rank = rank_graph(graph, workload)
         storages = _storage_groups(rank, workload.compile)
-        stages = stages_of(rank, workload.mesh.pipeline, timing.even_stages)
+        stages = stages_of(rank, workload.mesh.pipeline, framework.even_stages)
         self._held = [
-            _Stage(rank, storages, workload, timing, stages, number).held()
+            _Stage(rank, storages, workload, framework, timing.resident_gradients, stages, number).held()
             for number in _fullest_stages(storages, workload, stages)
         ]
 
@@ -79,9 +83,14 @@ def _storage_groups(graph: Graph, compiled: bool) -> _StorageGroups:
 
 
 def _in_flight(workload: Workload, stage: int | np.ndarray) -> np.ndarray:
-    """Forward and backward passes alternate (1F1B), so each stage keeps one micro-batch fewer than the one before."""
+    """Forward and backward passes alternate (1F1B), so each stage keeps one micro-batch fewer than the one before.
+
+    An interleaved stage starts on more of them, each for a part of its layers (Megatron's `get_pp_rank_microbatches`).
+    """
+    stages, runs = workload.mesh.pipeline, workload.virtual_stages
     passes = workload.pipeline_batches[0] * workload.accumulate if workload.mode == "train" else 1
-    return np.minimum(passes, workload.mesh.pipeline - stage)
+    started = stages - stage if runs == 1 else (2 * (stages - stage - 1) + (runs - 1) * stages + 1) / runs
+    return np.minimum(passes, started)
 
 
 def _fullest_stages(storages: _StorageGroups, workload: Workload, stages: Stages) -> list[int]:
@@ -108,53 +117,73 @@ class _Stage:
     graph: Graph
     storages: _StorageGroups
     workload: Workload
-    timing: Timing
+    framework: Framework
+    resident_gradients: bool
     stages: Stages
     number: int
 
     def __post_init__(self) -> None:
         workload, self.mesh = self.workload, self.workload.mesh
         self.last_pass_node = int(np.count_nonzero(~outline(self.graph).optimizer)) - 1
-        self.sharded = workload.division.sharded if self.mesh.shard > 1 else ()
         self.blocks: Blocks = blocks_of(self.graph, element_bytes(workload.numerics.weights)).of_stage(
             self.stages, self.number
         )
         self.trained_share = self.blocks.gradient_bytes / (outline(self.graph).gradient_bytes or 1)
         self.has_masters = bool(self.storages.widened.fixed.any())
-        self.reduced_width = 2 if self.timing.float32_gradients and workload.numerics.weights != "float32" else 1
+        self.state = StageState(
+            self.graph, workload, self.blocks, self.last_pass_node, self.has_masters, self.framework
+        )
+        self.gathers_weights = "weight" in workload.sharded or workload.offload == "weights"
+        # FSDP's shards are the float32 masters, and the 16-bit weights exist only while they are gathered.
+        self.shards_are_masters = self.has_masters and self.gathers_weights and self.framework.shards_are_masters
 
     def held(self) -> Storages:
-        return Storages.joined(*self._state(), *self._gradients(), *self._passes(), *self._exchange_buffers())
+        buffers = (buffer for axis in active_axes(self.workload) for buffer in axis.buffers(self.state))
+        return Storages.joined(*self._state(), *self._gradients(), *self._passes(), *self._logits(), *buffers)
 
     def _share(self, role: Role) -> float:
-        return held_share(self.workload, role)
+        return held_share(self.graph, self.workload, role)
 
     def _state(self) -> list[Storages]:
-        weight_share = self.blocks.weight_bytes / (outline(self.graph).weight_bytes or 1) * self._share("weight")
+        shape, blocks, whole = outline(self.graph), self.blocks, self.storages
+        weight_share = blocks.weight_bytes / (shape.weight_bytes or 1) * self._share("weight")
         state_share = self.trained_share * self._share("optimizer")
-        weights, state = self.storages.weights.times(weight_share), self.storages.state.times(state_share)
-        if self.has_masters and "weight" in self.sharded:
-            # FSDP's shards are the float32 masters, and the 16-bit weights exist only while they are gathered.
-            trained_bytes, weight_bytes = self.blocks.gradient_bytes / self.mesh.shard, weights.fixed.sum()
+        weights, state = whole.weights.times(weight_share), whole.state.times(state_share)
+        if self.shards_are_masters:
             is_kept = state.has("optimizer")
-            without_masters = np.where(is_kept, 1 - 2 * trained_bytes / (state.fixed @ is_kept), 1).clip(min=0)
-            return [weights.times(1 + trained_bytes / weight_bytes), state.times(without_masters)]
-        return [weights, state, self.storages.widened.times(state_share * (self.reduced_width == 1))]
+            without_masters = np.where(is_kept, 1 - 2 * shape.gradient_bytes / (whole.state.fixed @ is_kept), 1)
+            return [
+                weights.times(1 + blocks.gradient_bytes / blocks.weight_bytes),
+                state.times(without_masters.clip(0)),
+            ]
+        widened = whole.widened.times(state_share * (not self.framework.float32_gradients))
+        if self.gathers_weights and widened.fixed.any():
+            widened = widened.times(min(4 * self.framework.update_values / widened.fixed.sum(), 1))
+        return [weights, state, widened]
 
     def _gradients(self) -> list[Storages]:
-        mesh, made = self.mesh, self.storages.gradients
-        accumulates = self.workload.accumulate > 1 or mesh.pipeline > 1 or self.timing.resident_gradients
-        # Megatron and DeepSpeed add each gradient to one flat buffer, which is also what they reduce.
-        flat_buffer = mesh.shard > 1 or self.reduced_width > 1 or (self.has_masters and mesh.replicate > 1)
-        if not (accumulates or flat_buffer):
+        mesh, made, framework = self.mesh, self.storages.gradients, self.framework
+        accumulates = self.workload.accumulate > 1 or mesh.pipeline > 1 or self.resident_gradients
+        is_flat = self.state.has_flat_gradients and (mesh.replicate > 1 or framework.flat_gradients)
+        if not (accumulates or is_flat or framework.float32_gradients or mesh.shard > 1 or mesh.offload > 1):
             return [made]
-        width = 2 if self.has_masters and "weight" in self.sharded else self.reduced_width
+        width = 2 if self.shards_are_masters else self.state.reduced_width
         kept = made.times(self.trained_share * self._share("gradient") * width)
-        if accumulates or "weight" not in self.sharded:
-            kept = kept._replace(born=np.zeros_like(kept.born))
-        else:
-            kept = kept._replace(born=self.blocks.scattered_after(kept.born))
-        return [kept, until_ready(self.graph, made.where(self.stages.of_node[made.born] == self.number))]
+        new = until_ready(self.graph, made.where(self.stages.of_node[made.born] == self.number))
+        if framework.accumulates_whole and "gradient" in self.workload.sharded:
+            unsharded = Storages.new("gradient", 0, self.last_pass_node, self.blocks.gradient_bytes)
+            return [unsharded, kept._replace(born=np.full_like(kept.born, self.last_pass_node + 1)), new]
+        if accumulates or not self.gathers_weights or framework.flat_gradients:
+            return [kept._replace(born=np.zeros_like(kept.born)), new]
+        return [kept._replace(born=self.blocks.scattered_after(kept.born)), new]
+
+    def _logits(self) -> list[Storages]:
+        """A fused loss that works on the whole logits keeps them, and a float32 copy, where Liger's has a chunk."""
+        is_last = self.number == self.mesh.pipeline - 1
+        if not (self.framework.fused_kernels and self.workload.fused_kernels and self.graph.gradients and is_last):
+            return []
+        last_forward = int(np.count_nonzero(outline(self.graph).forward)) - 1
+        return [Storages.new("temporary", last_forward, last_forward + 1, *head_output(self.graph)).times(3)]
 
     def _passes(self) -> list[Storages]:
         passing, inputs, (count, size) = self.storages.passing, self.storages.inputs, self.workload.pipeline_batches
@@ -164,7 +193,7 @@ class _Stage:
         share = size / self.workload.batch if self.graph.only_batch else 1
         own = passing.where(self.stages.of_node[passing.born] == self.number)
         own = own.times(np.where(own.has("autocast"), 1, share))
-        saved, in_flight = own.where(own.has("activation")), int(_in_flight(self.workload, self.number))
+        saved, in_flight = own.where(own.has("activation")), float(_in_flight(self.workload, self.number))
         others = saved.fixed.sum() * (in_flight - 1), saved.per_sample.sum() * (in_flight - 1)
         received = layers(self.graph).entering_bytes[int(np.argmax(self.stages.of_layer == self.number))]
         return [
@@ -173,9 +202,3 @@ class _Stage:
             Storages.new("activation", 0, self.last_pass_node, *others),
             Storages.new("activation", 0, self.last_pass_node, *received).times(share * in_flight),
         ]
-
-    def _exchange_buffers(self) -> list[Storages]:
-        state = StageState(
-            self.graph, self.workload, self.blocks, self.last_pass_node, self.has_masters, self.reduced_width
-        )
-        return [buffer for axis in active_axes(self.workload) for buffer in axis.buffers(state)]

@@ -139,6 +139,7 @@ class Kernels(NamedTuple):
     """A rank's own work, without any exchange. Each array has a value for each step."""
 
     device_ms: dict[str, Array]  # for each phase of one pass
+    attention_ms: dict[str, Array]  # a part of that
     host_ms: dict[str, Array]
     pass_ms: Array
     update_ms: Array  # what the optimizer and the training loop add to the last pass
@@ -165,6 +166,7 @@ def rank_kernels(c: ArrayColumns, rank: ArrayColumns, xp: Any = arrays, scale: A
     harness_ms = c["harness_ms_per_tensor"] * rank["gradient_tensors"] + c["harness_copies"] * rank["gradient_ms"]
     return Kernels(
         device_ms,
+        {phase: factor["attention"] * rank[f"{phase}_attention_ms"] for phase in _PASS_PHASES},
         host_ms,
         pass_ms=pass_ms + pace * rank["serial_ms"] + scale * adding_ms,
         update_ms=last_pass_ms - pass_ms + scale * (c["step_ms"] - KERNEL_FACTORS["step_ms"].prior).clip(min=0),
@@ -178,7 +180,8 @@ def timeline(c: ArrayColumns, weights: Weights, columns: WorkColumns, xp: Any = 
     phase   = overlap(kernels + overheads + transfers within, host + overheads) + exposed(transfers beside)
     exposed = overhang + unhidden * (transfers - overhang), where the overhang is what outlasts the phase
     pass    = the network's pass + what the exchanges add to each phase + exchanges between passes
-    step    = (passes - 1 + depth) * pass + exposed(gradients) + exchanges after the passes + optimizer + jitter
+    turns   = passes + (depth - 1) / virtual stages
+    step    = turns * pass + exposed(gradients) + exchanges after the passes + optimizer + jitter
 
     Every term rises with every transfer's time, so a slower link is never faster.
 
@@ -217,6 +220,7 @@ def timeline(c: ArrayColumns, weights: Weights, columns: WorkColumns, xp: Any = 
         phase_ms[phase] = busy_ms(phase, within, beside, waiting_ms=transfer_ms[within])
         pass_ms = pass_ms + loaded_ms - busy_ms(phase)
         shown_ms[within], shown_ms[beside] = phase_ms[phase] - loaded_ms, exposed_ms(phase_ms[phase], beside)
+        shown_ms[f"{beside}_attention"] = exposed_ms(own.attention_ms[phase], f"{beside}_attention")
     pass_ms = pass_ms + sum(shown_ms.values())
 
     # The gradients share the last backward pass with whatever runs beside every one.
@@ -228,8 +232,9 @@ def timeline(c: ArrayColumns, weights: Weights, columns: WorkColumns, xp: Any = 
     end_ms = end_ms + transfer_ms["after_passes"] + device_ms["after_passes"] + host_ms["after_passes"]
     end_ms = end_ms + c["harness_upload_ms_per_mb"] * rank["harness"] * rank["others_input_bytes"] / 1e6
 
-    # The first micro-batch goes through all stages, and each later one adds the busiest stage's time.
-    turns = rank["passes"] - 1 + rank["depth"]
+    # The first micro-batch goes through all stages, and each later one adds the busiest stage's time. Interleaved
+    # stages hand it on after a part of their layers, which shortens the wait for it.
+    turns = rank["passes"] + (rank["depth"] - 1) / rank["virtual_stages"]
     busy_turns = rank["passes"] * rank["depth"] / rank["stages"]  # of an average stage
     kernels_ms = busy_turns * own.pass_ms + own.update_ms + harness_ms
     shown_ms = {when: busy_turns * ms for when, ms in shown_ms.items()}

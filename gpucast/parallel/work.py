@@ -12,6 +12,7 @@ from gpucast.parallel.axes import AXES, AXIS_FACTORS, active_axes, held_share
 from gpucast.parallel.collectives import OPERATIONS, ArrayColumns, Ring, to_columns
 from gpucast.parallel.partition import outline, stages_of
 from gpucast.parallel.rank import Overhead, RankStep, Stage, Transfer, When
+from gpucast.schema import cache_key
 
 WHEN: tuple[str, ...] = get_args(When)
 KINDS = ("matmul", "attention", "other")
@@ -43,6 +44,7 @@ class RankWork(NamedTuple):
     widening: float
     passes: int
     stages: int
+    virtual_stages: int
     depth: float  # the time of all stages over the busiest one's
     nodes: int
     host_speed: float
@@ -81,14 +83,14 @@ def step_works(steps: Sequence[RankStep]) -> list[StepWork]:
     rings: dict[Hashable, Ring] = {}
     works = []
     for step in steps:
-        _, device, workload, time, timing, _ = step
-        if (key := (id(time), workload.mesh.pipeline, timing.even_stages)) not in times:
+        _, device, workload, time, *_ = step
+        if (key := (id(time), workload.mesh.pipeline, step.framework.even_stages)) not in times:
             times[key] = _stage_times(step)
         stage = Stage.of(step, times[key].busiest)
         works.append(work := StepWork(_rank_work(stage, times[key]), [], [], []))
         for axis in active_axes(workload):
             if exchanges := list(axis.exchanges(stage)):
-                place = axis, device, workload.mesh, workload.gpus_per_node, workload.link, workload.network
+                place = axis, device, cache_key(workload, "mesh", "links"), workload.mesh
                 ring = rings.get(place) or rings.setdefault(place, axis.ring(device, workload))
                 _add_group(work, (AXES.index(axis), axis.degree(workload), *ring), exchanges)
     return works
@@ -140,7 +142,7 @@ class _StageTimes(NamedTuple):
 
 def _stage_times(step: RankStep) -> _StageTimes:
     time, count = step.time, step.workload.mesh.pipeline
-    cells, table = _cells(step.graph, count, step.timing.even_stages), (count, len(_PHASES), len(KINDS))
+    cells, table = _cells(step.graph, count, step.framework.even_stages), (count, len(_PHASES), len(KINDS))
     device_ms, host_ms = (
         np.bincount(cells, merged_ms[time.merged], math.prod(table)).reshape(table)
         for merged_ms in (time.merged_device_ms, time.merged_host_ms)
@@ -157,7 +159,7 @@ def _stage_times(step: RankStep) -> _StageTimes:
 
 def _rank_work(stage: Stage, times: _StageTimes) -> RankWork:
     graph, device, workload, time, timing, _ = stage.step
-    count, shape, optimizer_share = workload.mesh.pipeline, outline(graph), held_share(workload, "optimizer")
+    count, shape, optimizer_share = workload.mesh.pipeline, outline(graph), held_share(graph, workload, "optimizer")
     return RankWork(  # type: ignore[misc]
         *times.pass_ms,  # type: ignore[arg-type]
         optimizer_ms=times.optimizer_ms * stage.weight_share * optimizer_share,
@@ -165,10 +167,11 @@ def _rank_work(stage: Stage, times: _StageTimes) -> RankWork:
         optimizer_share=optimizer_share,
         serial_ms=time.serial_ms / count,
         overlap_power=time.overlap_power,
-        gradient_ms=stage.copy_ms(stage.gradient_bytes * held_share(workload, "gradient")),
+        gradient_ms=stage.copy_ms(shape.gradient_bytes * stage.weight_share * held_share(graph, workload, "gradient")),
         widening=stage.widening,
         passes=workload.accumulate * workload.pipeline_batches[0],
         stages=count,
+        virtual_stages=workload.virtual_stages,
         depth=times.depth,
         nodes=workload.nodes,
         host_speed=workload.host_speed,

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpucast.errors import GpucastError
 from gpucast.gnn.encode import EncodedGraph, encode
 from gpucast.gnn.ensemble import Ensemble
 from gpucast.gnn.setting import Setting
@@ -59,6 +60,8 @@ def needs_graph(setting: Setting) -> bool:
     return (
         workload.gpus > 1
         or workload.fused_kernels
+        or workload.numerics.fp8_linears
+        or workload.offload != "none"
         or bool(workload.weights)
         or timing.early_attention
         or timing.ratios_only
@@ -71,6 +74,8 @@ def check_step(graph: Graph, device: Device, workload: Workload) -> None:
     if workload.link is not None or workload.network is not None:
         find_link(workload.link, device)
         find_network(workload.network)
+    if workload.numerics.fp8_linears and not device.fp8_tflops:
+        raise GpucastError(f"The {device.name} has no FP8 matrix units. Give precision mixed-bf16.")
     check_axes(graph, workload)
     rank_graph(graph, workload, device)
     if workload.mesh.tensor > 1:

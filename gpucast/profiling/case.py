@@ -109,7 +109,7 @@ def make_case(config: str, options: dict[str, Any]) -> Case:
 
 def _without_unused(workload: Workload) -> Workload:
     """An option without effect takes its default, so that the same step is not measured under two names."""
-    unused = ["micro_batches"]
+    unused = ["micro_batches", "virtual_stages", "context_exchange"]
     if workload.mode == "infer":
         unused += ["optimizer", "recompute", *(keyword.name for keyword in keywords_of(Workload, "passes"))]
     if workload.gpus == 1:
@@ -135,6 +135,11 @@ def _check_runnable(case: Case) -> None:
         "fused_kernels, which needs a library such as Liger. It can run compile": workload.fused_kernels,
         "the optimizer adamw-8bit, which needs bitsandbytes": workload.optimizer == "adamw-8bit",
         "a pipeline, which needs the model divided by hand": mesh.pipeline > 1,
+        f"the framework {workload.framework}, since it runs PyTorch alone": workload.framework not in (None, "torch"),
+        "mixed-fp8, which needs a library such as torchao": workload.numerics.fp8_linears,
+        "offload": workload.offload != "none",
+        "expert_parallel, which needs changes to the model's code": mesh.expert > 1,
+        "context_parallel, which needs changes to the model's code": mesh.context > 1,
         "sequence_parallel, which needs changes to the model's code": workload.sequence_parallel,
         f"{workload.precision} under {workload.strategy}, since FSDP keeps its master weights. Choose ddp, zero2 or "
         "fsdp": case.has_master_weights and (only_state_is_sharded or mesh.threads > 1),

@@ -193,7 +193,7 @@ def _runs_loss(cases: Sequence[Case], row_weights: np.ndarray, subsets: list[str
 def is_divided(row: Measurement) -> bool:
     """Return whether the run's GPUs each hold only a part of the model or of its state."""
     mesh = row.workload.mesh
-    return mesh.replicate * mesh.threads < row.workload.gpus
+    return mesh.replicate * mesh.threads < row.workload.gpus or max(mesh.context, mesh.expert) > 1
 
 
 def _tables_loss(rows: Sequence[CollectiveTiming]) -> Callable[..., Tensor]:

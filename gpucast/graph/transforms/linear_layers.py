@@ -1,4 +1,4 @@
-"""The frozen linear layers and experts of a graph, each with the storage of its weight."""
+"""The linear layers and experts of a graph, and each frozen one with the storage of its weight."""
 
 import re
 from collections import Counter, defaultdict, deque
@@ -43,8 +43,7 @@ def frozen_layers(graph: Graph) -> list[Layer]:
     layers = [
         layer
         for layer in layers
-        if (_NUMBER.search(layer.module) or not has_blocks or layer is head)
-        and not (_ADAPTER.search(layer.module) or _routes(flow, layer.uses[0].node))
+        if (_NUMBER.search(layer.module) or not has_blocks or layer is head) and not _stays_wide(flow, layer)
     ]
     # A layer without a storage of its size uses a slice of a larger one, as a loop over a stack of experts does.
     left = [size_bytes for size_bytes, numbers in unclaimed.items() if numbers]
@@ -56,6 +55,16 @@ def frozen_layers(graph: Graph) -> list[Layer]:
         if layer.storages or wholes:
             found.append(layer._replace(is_stack=bool(wholes) or len(layer.weight.shape) > 2, is_head=layer is head))
     return found
+
+
+def block_layers(graph: Graph) -> list[Layer]:
+    """Those of the numbered blocks, frozen or not, and without their storages. Never a router or an adapter."""
+    flow = dataflow(graph)
+    return [layer for layer in _layers(flow) if _NUMBER.search(layer.module) and not _stays_wide(flow, layer)]
+
+
+def _stays_wide(flow: Dataflow, layer: Layer) -> bool:
+    return bool(_ADAPTER.search(layer.module)) or _routes(flow, layer.uses[0].node)
 
 
 def _layers(flow: Dataflow) -> list[Layer]:

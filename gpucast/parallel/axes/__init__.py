@@ -4,7 +4,9 @@ import math
 from functools import lru_cache
 from importlib import import_module
 
+from gpucast.errors import GpucastError
 from gpucast.graph.ir import Graph, Role
+from gpucast.graph.transforms.fp8 import fp8_linears
 from gpucast.graph.transforms.fusion import fuse_kernels
 from gpucast.graph.transforms.quantise import quantise_weights, step_quantisation
 from gpucast.hardware.device import Device
@@ -31,11 +33,11 @@ def check_axes(graph: Graph, workload: Workload) -> None:
     """Raise a `GpucastError` if the workload's GPUs cannot share the whole model's `graph`."""
     for axis in active_axes(workload):
         axis.check(graph, workload)
-        graph = axis.transform(graph, workload)
+        graph = graph if axis.follows_rewrites else axis.transform(graph, workload)
 
 
 def rank_graph(graph: Graph, workload: Workload, device: Device | None = None) -> Graph:
-    """Return the graph that one rank runs: its share along each axis, then fused kernels, then quantised weights.
+    """Return the graph that one rank runs: its share along each axis, with fused kernels and narrow formats.
 
     Each transform remembers its results, so equal questions get the same object. Where none applies, that is `graph`.
 
@@ -45,16 +47,25 @@ def rank_graph(graph: Graph, workload: Workload, device: Device | None = None) -
         device: It decides whether 8-bit and 4-bit floats are multiplied as they are. Memory hardly depends on it.
     """
     quantisation, runtime = step_quantisation(graph, workload, device)
-    for axis in active_axes(workload):
-        graph = axis.transform(graph, workload)
+    if quantisation and workload.numerics.fp8_linears:
+        raise GpucastError("mixed-fp8 casts 16-bit weights, and these are quantised. Give precision bf16.")
+    axes = active_axes(workload)
+    for axis in axes:
+        graph = graph if axis.follows_rewrites else axis.transform(graph, workload)
     if workload.fused_kernels:
         graph = fuse_kernels(graph)
-    return quantise_weights(graph, quantisation, runtime) if quantisation else graph
+    if quantisation:
+        graph = quantise_weights(graph, quantisation, runtime)
+    if workload.numerics.fp8_linears:
+        graph = fp8_linears(graph)
+    for axis in axes:
+        graph = axis.transform(graph, workload) if axis.follows_rewrites else graph
+    return graph
 
 
-def held_share(workload: Workload, role: Role) -> float:
-    """Return the share of the rank graph's tensors of this role that one GPU keeps."""
-    return math.prod(axis.held_share(workload, role) for axis in active_axes(workload))
+def held_share(graph: Graph, workload: Workload, role: Role) -> float:
+    """Return the share of the tensors of this role that one GPU keeps. `graph` is the rank's."""
+    return math.prod(axis.held_share(graph, workload, role) for axis in active_axes(workload))
 
 
 @lru_cache(maxsize=4096)

@@ -9,7 +9,7 @@ from gpucast.graph.ir import Graph
 from gpucast.hardware.device import Device
 from gpucast.parallel.axis import Axis, Exchanges
 from gpucast.parallel.collectives import Ring, by_source
-from gpucast.parallel.partition import layers, outline, stages_of
+from gpucast.parallel.partition import layers, most_stages, outline, stages_of
 from gpucast.parallel.rank import Overhead, Stage, Transfer
 from gpucast.workload import Workload
 
@@ -32,6 +32,8 @@ class Pipeline(Axis):
         stages_of(graph, self.degree(workload), False)
         if (fault := _too_few_micro_batches(workload)) and workload.pipeline_parallel > 1:
             raise GpucastError(fault)
+        if workload.virtual_stages > 1:
+            _check_interleaving(graph, workload)
 
     def warnings(self, graph: Graph, workload: Workload) -> list[str]:
         found, (count, size) = [], workload.pipeline_batches
@@ -46,8 +48,9 @@ class Pipeline(Axis):
         return Ring.along(device, workload, self.name, pairs=True)
 
     def exchanges(self, stage: Stage) -> Exchanges:
-        """A stage hands on its activations, and takes back their gradients."""
-        graph, workload, calls = stage.step.graph, stage.step.workload, 1 + stage.trains
+        """A stage hands on its activations, and takes back their gradients, for each of its runs of layers."""
+        graph, workload = stage.step.graph, stage.step.workload
+        calls = (1 + stage.trains) * workload.virtual_stages
         units = layers(graph)
         cuts = np.flatnonzero(np.diff(stage.stages.of_layer)) + 1
         size_bytes = max(
@@ -62,6 +65,19 @@ class Pipeline(Axis):
             # The first and last stages each have a copy of a tied embedding.
             tied_bytes = min(units.repeats - 1, 1) * outline(graph).gradient_bytes * stage.widening
             yield Transfer("all_reduce", "after_passes", tied_bytes, 1, "pipeline_slowdown")
+
+
+def _check_interleaving(graph: Graph, workload: Workload) -> None:
+    stages, runs, blocks = workload.mesh.pipeline, workload.virtual_stages, most_stages(graph)
+    if stages * runs > blocks:
+        raise GpucastError(
+            f"{stages:,} stages with {runs:,} virtual_stages each need {stages * runs:,} blocks, and this model has "
+            f"{blocks:,}."
+        )
+    if (total := workload.pipeline_batches[0] * workload.accumulate) % stages:
+        raise GpucastError(
+            f"An interleaved pipeline takes its micro-batches {stages:,} at a time, and this step has {total:,}."
+        )
 
 
 def _too_few_micro_batches(workload: Workload) -> str | None:

@@ -16,11 +16,12 @@ class Replicate(Axis):
     def exchanges(self, stage: Stage) -> Exchanges:
         """The earlier passes run under `no_sync`. Under hybrid sharding a GPU reduces only its own shard."""
         if stage.trains:
-            yield from gradient_exchanges(stage, "all_reduce", share=1 / stage.step.workload.mesh.shard)
+            shards = 1 if stage.of_experts else stage.step.workload.mesh.shard
+            yield from gradient_exchanges(stage, "all_reduce", share=1 / shards)
 
     def buffers(self, state: StageState) -> list[Storages]:
         """DDP's buckets are a second copy of the gradients. A framework with a flat buffer of them needs none."""
-        has_buckets = state.workload.mesh.shard == 1 and not state.has_masters and state.reduced_width == 1
+        has_buckets = state.workload.mesh.shard == 1 and not state.has_flat_gradients
         return [Storages.new("temporary", 0, len(state.graph.nodes) - 1, state.blocks.gradient_bytes * has_buckets)]
 
 

@@ -3,13 +3,13 @@
 from typing import ClassVar
 
 from gpucast.factors import Factor
-from gpucast.graph.ir import Affine, Graph
+from gpucast.graph.ir import Graph
 from gpucast.graph.lifetimes import Storages
 from gpucast.hardware.device import Device
 from gpucast.hardware.links import find_link, find_network
 from gpucast.parallel.axis import Axis, Exchanges, StageState
 from gpucast.parallel.collectives import Ring
-from gpucast.parallel.partition import multiplies_weights, outline
+from gpucast.parallel.partition import head_output, outline
 from gpucast.parallel.rank import Overhead, Stage, Transfer
 from gpucast.workload import Workload
 
@@ -67,11 +67,9 @@ class Threads(Axis):
     def buffers(self, state: StageState) -> list[Storages]:
         """The first GPU has the whole batch, everyone's outputs, and at the end the sum of the gradients."""
         graph, gpus, last = state.graph, state.workload.gpus, state.last_pass_node
-        kernels = (graph.kernels[node.kernel] for node in reversed(graph.nodes))
-        output = next((k.written_bytes for k in kernels if k.phase == "forward" and multiplies_weights(k)), Affine(0))
         return [
             Storages.new("input", 0, last, *graph.input_bytes).times(gpus - 1),
-            Storages.new("activation", 0, last, *output).times(gpus),
+            Storages.new("activation", 0, last, *head_output(graph)).times(gpus),
             Storages.new("temporary", last, last, state.blocks.gradient_bytes),
         ]
 

@@ -32,13 +32,13 @@ def split_tensors(graph: Graph, ranks: int, sequence_parallel: bool = False) -> 
         local[index] = known.get(key) or known.setdefault(key, rank_kernel(whole[index], share, ranks))
 
     gradients = tuple(
-        Gradient(name, _made_bytes(Affine(size_bytes), whole[node], local[node]).fixed, node)
+        Gradient(name, made_bytes(Affine(size_bytes), whole[node], local[node]).fixed, node)
         for name, size_bytes, node in graph.gradients
     )
     trained = sum(each.size_bytes for each in gradients), sum(each.size_bytes for each in graph.gradients) or 1
     for index, kernel in enumerate(whole):
         if kernel.phase == "optimizer":
-            local[index] = _update_kernel(kernel, *trained, len(gradients))
+            local[index] = update_kernel(kernel, *trained, len(gradients))
     storages, fewer_parameters = _storages(graph, flow, whole, local, trained, ranks)
 
     numbers: dict[Kernel, int] = {}
@@ -56,7 +56,8 @@ def split_tensors(graph: Graph, ranks: int, sequence_parallel: bool = False) -> 
     )
 
 
-def _update_kernel(kernel: Kernel, kept: int, of: int, tensors: int) -> Kernel:
+def update_kernel(kernel: Kernel, kept: int, of: int, tensors: int) -> Kernel:
+    """Return an optimizer's kernel on a rank that keeps `kept / of` of the trained bytes, in so many tensors."""
     inputs, outputs = (
         tuple(x._replace(shape=(-(-x.shape[0] * kept // of),)) if len(x.shape) == 1 else x for x in operands)
         for operands in (kernel.inputs, kernel.outputs)
@@ -70,7 +71,7 @@ def _update_kernel(kernel: Kernel, kept: int, of: int, tensors: int) -> Kernel:
     )
 
 
-def _made_bytes(size_bytes: Affine, whole: Kernel, local: Kernel) -> Affine:
+def made_bytes(size_bytes: Affine, whole: Kernel, local: Kernel) -> Affine:
     """Return a rank's bytes of a kernel's result. It shrinks as the output of its size does, or else the first."""
     if whole is local or not whole.outputs:
         return size_bytes
@@ -100,7 +101,7 @@ def _storages(
             size_bytes = scaled(size_bytes, *trained)
         else:
             key = size_bytes, id(local[born])
-            size_bytes = made.get(key) or made.setdefault(key, _made_bytes(size_bytes, whole[born], local[born]))
+            size_bytes = made.get(key) or made.setdefault(key, made_bytes(size_bytes, whole[born], local[born]))
             if born in flow.scattered:
                 storages.append(Storage(size_bytes, "temporary", born, born))
                 size_bytes = scaled(size_bytes, 1, ranks)
