@@ -90,5 +90,11 @@ def _workload(row: dict[str, str], link: str) -> Workload:
 
 
 SOURCE = Source(
-    name="fms", repositories=("foundation-model-stack/fms-acceleration",), read=read, holds="language-training"
+    name="fms",
+    repositories=(
+        "foundation-model-stack/fms-acceleration:*gb.csv",
+        "foundation-model-stack/fms-acceleration:*granite.csv",
+    ),
+    read=read,
+    holds="language-training",
 )
