@@ -7,12 +7,15 @@ under `aten/src/ATen`.
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
+from gpucast.errors import GpucastError
 from gpucast.hardware.device import Device
 from gpucast.io.numbers import release_of
 
 Answer = TypeVar("Answer")
 
 _CUDNN_PREFERRED_FROM = (2, 9)
+FLASH_LIBRARIES = ("flash2", "flash3")
+ATTENTION_LIBRARIES = (*FLASH_LIBRARIES, "cudnn")
 
 
 class Alignment(NamedTuple):
@@ -32,24 +35,25 @@ class Backend(NamedTuple):
     efficient_alignment: Alignment = Alignment(4, 8, 8)  # of the memory-efficient attention kernel
     efficient_grouped_queries: bool = True
     grouped_matmul: bool = False  # whether one kernel multiplies all the groups, in bfloat16
-    fused_attention: bool = True  # False where the user has turned all such kernels off
-    half_math_attention: bool = False  # unfused attention keeps 16-bit inputs as they are, as before PyTorch 2.5
+    attention: str = "fused"  # what the user has allowed, as in `Recipe.attention`. A trace sets it
 
     @staticmethod
-    def of(device: Device, torch_version: str = "") -> "Backend":
+    def of(device: Device, torch_version: str = "", attention: str = "fused") -> "Backend":
         """The back end of `device`. A CPU, and a GPU of unknown compute capability, get the default.
 
         Args:
             device: The GPU or CPU.
             torch_version: What a measurement ran on. Empty for a current PyTorch.
+            attention: As in `Recipe.attention`. A library that has no kernels for the device is refused.
         """
+        check_attention_library(attention, device)
         if device.vendor == "AMD":
             return ROCM
         if device.is_cpu or not device.compute_capability:
             return DEFAULT_BACKEND
         major = int(float(device.compute_capability))
         release = release_of(torch_version) or _CUDNN_PREFERRED_FROM
-        if major in (9, 10) and release >= _CUDNN_PREFERRED_FROM:
+        if major in (9, 10) and (release >= _CUDNN_PREFERRED_FROM or attention == "cudnn"):
             return HOPPER
         return AMPERE if major >= 8 else VOLTA if major == 7 else PASCAL
 
@@ -61,6 +65,21 @@ HOPPER = Backend("hopper", cudnn_attention=True, grouped_matmul=True)  # and Bla
 ROCM = Backend("rocm", efficient_grouped_queries=False)
 BACKENDS = (PASCAL, VOLTA, AMPERE, HOPPER, ROCM)
 DEFAULT_BACKEND = AMPERE
+
+
+def check_attention_library(attention: str, device: Device) -> None:
+    """Raise a `GpucastError` if `attention` names a library that has no kernels for `device`."""
+    if attention in ATTENTION_LIBRARIES and attention not in (libraries := _attention_libraries(device)):
+        choices = " or ".join(("fused", *libraries))
+        raise GpucastError(f"The attention library {attention} does not run on the {device.name}. Choose {choices}.")
+
+
+def _attention_libraries(device: Device) -> tuple[str, ...]:
+    """All need Ampere or later. flash-attn 2 also has a port to AMD's GPUs, and flash-attn 3 is written for Hopper."""
+    if device.vendor == "AMD":
+        return ("flash2",)
+    major = 0 if device.is_cpu else int(float(device.compute_capability or 8))
+    return ATTENTION_LIBRARIES if major == 9 else ("flash2", "cudnn") if major >= 8 else ()
 
 
 class Choices:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import zlib
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +11,22 @@ from gpucast.errors import GpucastError, check_version
 from gpucast.graph.backend import Backend
 from gpucast.graph.ir import Affine, Conv, Experts, Gemm, Gradient, Graph, Kernel, Node, Operand, Storage
 from gpucast.io.files import cache_dir, write_atomically
+from gpucast.workload import Workload
 
 VERSION = 2  # adds Kernel.experts, Node.recomputed, and of Graph only_backends, compiled, model_class, size, seq_len
+_FUSION = {None: "", False: "-unfused", True: "-fused"}
 
 
 def names_of(key: str, graph: Graph) -> list[str]:
-    """The names to keep `graph` under, in any cache. `key` stands for everything but the batch and the back end."""
-    return [f"{key}-{backend}-{graph.only_batch or 'any'}" for backend in graph.only_backends or ["any"]]
+    """The names to keep `graph` under, in any cache. `key` stands for the model and the keywords of any trace."""
+    ending = f"{graph.only_batch or 'any'}{_FUSION[graph.only_fused_kernels]}"
+    return [f"{key}-{backend}-{ending}" for backend in graph.only_backends or ["any"]]
 
 
-def names_for(key: str, batch: int, backend: Backend) -> list[str]:
-    """The names that a graph which holds for `batch` and serves `backend` may have been kept under."""
-    return [f"{key}-{name}-{size}" for size in ("any", batch) for name in ("any", backend.name)]
+def names_for(key: str, workload: Workload, backend: Backend) -> list[str]:
+    """The names that a graph which holds for `workload` and serves `backend` may have been kept under."""
+    choices = product((None, workload.fused_kernels), ("any", workload.batch), ("any", backend.name))
+    return [f"{key}-{name}-{size}{_FUSION[fused]}" for fused, size, name in choices]
 
 
 def load(name: str) -> Graph | None:
@@ -61,6 +66,7 @@ def decode(content: bytes) -> Graph:
             input_bytes=Affine(*fields["input_bytes"]),
             only_batch=fields["only_batch"],
             only_backends=backends and tuple(backends),
+            only_fused_kernels=fields.get("only_fused_kernels"),
             **{flag: fields.get(flag, False) for flag in ("compiled", "checkpointed", "eager_attention")},
             model_class=fields.get("model_class"),
             size=fields.get("size"),

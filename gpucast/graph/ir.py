@@ -207,6 +207,7 @@ class Graph:
     input_bytes: Affine
     only_batch: int | None = None  # set if the graph holds for this batch alone; its sizes are then all fixed
     only_backends: tuple[str, ...] | None = None  # their names, if other back ends would choose other kernels
+    only_fused_kernels: bool | None = None  # that keyword's value, if the other would have given another trace
     collectives: tuple[Collective, ...] = ()  # in the order of their nodes
     compiled: bool = False  # the module was wrapped in torch.compile
     checkpointed: bool = False  # transformers' checkpointing of every block was on, by `recompute` or by the module

@@ -58,7 +58,7 @@ def _traced_graph(recipe: Recipe, workload: Workload, scalable: bool, backend: B
     if library == "factory" or registry.USER_RULES:
         return _capture(recipe, workload, scalable, backend)
     key = _disk_key(recipe, workload)
-    for entry in cache.names_for(key, workload.batch, backend):
+    for entry in cache.names_for(key, workload, backend):
         if graph := cache.load(entry):
             return graph
     graph = _capture(recipe, workload, scalable, backend)

@@ -75,7 +75,7 @@ class _Inputs:
         self._tokens = tokens
         if self._main == "input_ids":
             self.given["input_ids"] = self._text(self._batch, self._device)
-            is_long = tokens > _MOST_UNMASKED_TOKENS and self._recipe.attention == "fused"
+            is_long = tokens > _MOST_UNMASKED_TOKENS and self._recipe.attention != "explicit"
             if is_long and "attention_mask" in self._accepted:
                 self.given["attention_mask"] = self._ones(tokens).bool()
         if "decoder_input_ids" in self._accepted:

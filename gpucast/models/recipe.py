@@ -7,8 +7,8 @@ from gpucast.errors import GpucastError
 from gpucast.schema import check_keywords, keyword
 
 # Where no fused kernel applies, PyTorch falls back on float32 matmuls. Under "fused-half" they keep the inputs'
-# precision, as they did before 2.5.
-Attention = Literal["fused", "fused-half", "explicit"]
+# precision, as they did before 2.5. A library's name allows its kernels alone.
+Attention = Literal["fused", "fused-half", "explicit", "flash2", "flash3", "cudnn"]
 # Which of timm's own norm layers stay in half precision under autocast, as with its `--fast-norm`.
 FastNorm = Literal["none", "group", "all"]
 
@@ -16,14 +16,16 @@ MAX_SIZE = 2**16
 MAX_SEQ_LEN = 2**24
 MAX_STEPS = 200
 
+ATTENTION_CHOICES = "fused (or sdpa, flash), explicit (or eager), or a library: flash2, flash3 or cudnn"
 _ATTENTION_ALIASES = {"sdpa": "fused", "flash": "fused", "eager": "explicit"}
+_ATTENTION_ALIASES |= {"flash_attention_2": "flash2", "flash_attention_3": "flash3"}
 
 
 def _attention(name: object) -> str:
     """The one name of a kind of attention, which users may also call what transformers calls it."""
     kind = _ATTENTION_ALIASES.get(str(name), name)
     if not isinstance(kind, str) or kind not in get_args(Attention):
-        raise GpucastError(f"Unknown attention {name!r}. Choose fused (or sdpa, flash) or explicit (or eager).")
+        raise GpucastError(f"Unknown attention {name!r}. Choose {ATTENTION_CHOICES}.")
     return kind
 
 
@@ -60,9 +62,7 @@ class Recipe:
         most=MAX_STEPS,
     )
     config: str = "{}"  # a JSON object with sorted keys: constructor arguments or config fields
-    attention: str = keyword(
-        "fused", "How attention runs: fused (or sdpa, flash) or explicit (or eager).", affects="model", read=_attention
-    )
+    attention: str = keyword("fused", f"How attention runs: {ATTENTION_CHOICES}.", affects="model", read=_attention)
     fast_norm: FastNorm = "none"
     reparameterize: bool = False
     eval_mode: bool = True  # False leaves the module in training mode for inference, so batch norm takes statistics

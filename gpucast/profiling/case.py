@@ -133,6 +133,9 @@ def _check_runnable(case: Case) -> None:
     refusals = {
         f"weights {workload.weights}, which needs a library of quantised kernels": workload.weights,
         "fused_kernels, which needs a library such as Liger. It can run compile": workload.fused_kernels,
+        "the attention flash3, which is no part of PyTorch. It can run flash2 and cudnn": (
+            case.recipe.attention == "flash3"
+        ),
         "the optimizer adamw-8bit, which needs bitsandbytes": workload.optimizer == "adamw-8bit",
         "a pipeline, which needs the model divided by hand": mesh.pipeline > 1,
         "sequence_parallel, which needs changes to the model's code": workload.sequence_parallel,

@@ -10,6 +10,7 @@ from gpucast.dataset.families import split_keys
 from gpucast.dataset.measurement import Measurement
 from gpucast.dataset.rows import to_row
 from gpucast.errors import GpucastError
+from gpucast.graph.backend import check_attention_library
 from gpucast.hardware.catalogue import find_device, known_device
 from gpucast.hardware.device import Device
 from gpucast.hardware.links import find_link, find_network
@@ -84,6 +85,8 @@ class Crawl:
             device = self._devices[found.name] = self._spec or next(resumed, None) or describe(found)
             for link, network in {(case.workload.link, case.workload.network) for case in self.plan.cases}:
                 _check_links(link, network, device)
+            for attention in {case.recipe.attention for case in self.plan.cases}:
+                check_attention_library(attention, device)
             done = {
                 Case(one.recipe, one.workload, one.generation and replace(one.generation, engine_version=""))
                 for one in earlier

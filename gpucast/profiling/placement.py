@@ -13,6 +13,7 @@ from gpucast.capture.trace.step import Detail
 from gpucast.capture.trace.structural_copy import map_tensors
 from gpucast.capture.trace.training import has_training_step, silence_logging, training_step
 from gpucast.errors import GpucastError
+from gpucast.graph.backend import ATTENTION_LIBRARIES
 from gpucast.models.load import load_model
 from gpucast.models.names import split_name
 from gpucast.profiling.case import Case
@@ -100,6 +101,9 @@ def configure_kernels(precision: Precision, attention: str = "fused") -> None:
     torch.backends.cuda.matmul.allow_tf32 = precision.tf32_matmuls
     torch.backends.cudnn.allow_tf32 = precision.tf32_convolutions
     cuda = torch.backends.cuda
-    for enable in (cuda.enable_flash_sdp, cuda.enable_mem_efficient_sdp, cuda.enable_cudnn_sdp):
-        enable(attention != "explicit")
+    is_any_fused = attention in ("fused", "fused-half")
+    cuda.enable_flash_sdp(is_any_fused or attention == "flash2")  # PyTorch's flash kernel is that one
+    cuda.enable_cudnn_sdp(is_any_fused or attention == "cudnn")
+    cuda.enable_mem_efficient_sdp(is_any_fused)
+    cuda.enable_math_sdp(attention not in ATTENTION_LIBRARIES)  # so that no call falls back on it unseen
     cuda.allow_fp16_bf16_reduction_math_sdp(attention != "fused")

@@ -9,6 +9,7 @@ import torch
 from waiting import HANG_S
 
 from gpucast.dataset.load import load_generation
+from gpucast.errors import GpucastError
 from gpucast.generation import Generation
 from gpucast.graph.lifetimes import Lifetimes
 from gpucast.models.build import build_graph
@@ -18,7 +19,7 @@ from gpucast.profiling.crawl import Crawl
 from gpucast.profiling.inventory import take_inventory
 from gpucast.profiling.journal import open_journal
 from gpucast.profiling.measure import measure
-from gpucast.profiling.placement import configure_kernels
+from gpucast.profiling.placement import configure_kernels, load_placed
 from gpucast.profiling.plan import make_plan
 from gpucast.profiling.step import GenerationStep
 from gpucast.profiling.target import Target
@@ -144,3 +145,31 @@ def test_a_crawl_writes_rows_of_generated_tokens_and_resumes(tmp_path, spec):
     assert (three.generation.output_tokens, three.workload.precision) == (3, "bf16")
     assert one.token_ms is None and 0 < one.first_token_ms <= one.latency_ms
     assert min(three.first_token_ms, three.token_ms) > 0 and three.peak_allocated_bytes > 2 * PARAMETERS
+
+
+@pytest.mark.parametrize(("library", "allowed"), [("flash2", [True, False]), ("cudnn", [False, True])])
+def test_a_named_attention_library_is_the_only_kernel_allowed(library, allowed):
+    cuda = torch.backends.cuda
+    configure_kernels(Precision(), library)
+    assert [cuda.flash_sdp_enabled(), cuda.cudnn_sdp_enabled()] == allowed
+    assert not (cuda.math_sdp_enabled() or cuda.mem_efficient_sdp_enabled())
+    configure_kernels(Precision())
+    assert cuda.math_sdp_enabled() and cuda.mem_efficient_sdp_enabled()
+
+
+def test_a_model_computes_the_same_under_flash2_unless_it_needs_a_window():
+    def logits(attention, model="llama", **fields):
+        torch.manual_seed(0)
+        case = llama(attention=attention)
+        recipe = replace(case.recipe, model=f"transformers:{model}", config=json.dumps(CONFIG | fields))
+        module, _, inputs = load_placed(replace(case, recipe=recipe), torch.device("cpu"))
+        return module(**inputs).logits
+
+    torch.testing.assert_close(logits("flash2"), logits("explicit"))
+    with pytest.raises(GpucastError, match="take no window"):
+        logits("flash2", "mistral", sliding_window=4, num_key_value_heads=2)
+
+
+def test_a_crawl_refuses_flash3_by_name():
+    with pytest.raises(GpucastError, match="cannot run the attention flash3"):
+        llama(attention="flash3")

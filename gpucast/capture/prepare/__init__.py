@@ -6,9 +6,11 @@ import sys
 import torch
 from torch import nn
 
+from gpucast.capture.prepare.flash import fuse_attention
 from gpucast.capture.prepare.layers import transformers_models
 from gpucast.capture.prepare.lora import add_adapters
 from gpucast.capture.prepare.recompute import recompute_attention, recompute_blocks
+from gpucast.graph.backend import ATTENTION_LIBRARIES, FLASH_LIBRARIES
 from gpucast.workload import Precision, Workload
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -20,7 +22,7 @@ def prepare(module: nn.Module, workload: Workload, attention: str = "fused", own
     Args:
         module: The model, on any device.
         workload: How it is run.
-        attention: As `Recipe.attention`. Only "explicit" changes the module.
+        attention: As `Recipe.attention`. "explicit" and a library's name change the module.
         own_dtypes: Whether float32 weights stay so and 16-bit ones stay 16-bit.
     """
     numerics, training = workload.numerics, workload.mode == "train"
@@ -29,6 +31,8 @@ def prepare(module: nn.Module, workload: Workload, attention: str = "fused", own
             tensor.data = tensor.data.to(dtype)
     if attention == "explicit":
         _spell_out_attention(module)
+    elif attention in ATTENTION_LIBRARIES:
+        fuse_attention(module, without_masks=attention in FLASH_LIBRARIES)
     if training and workload.recompute != "none":
         (recompute_blocks if workload.recompute == "full" else recompute_attention)(module)
     if not workload.lora:

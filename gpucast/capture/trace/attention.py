@@ -1,10 +1,11 @@
 """`scaled_dot_product_attention` as a GPU runs it: the back end's first kernel that takes the call.
 
 The conditions follow `cuda/sdp_utils.cpp`, and the work around each kernel `attention.cpp`, both in PyTorch's
-`aten/src/ATen/native/transformers`.
+`aten/src/ATen/native/transformers`. Where the user names a library, a call that it cannot take is refused.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -12,13 +13,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from gpucast.capture.ops.calls import HALVES, dtype_name
-from gpucast.graph.backend import Backend, Choices
+from gpucast.errors import GpucastError
+from gpucast.graph.backend import ATTENTION_LIBRARIES, Backend, Choices
 
 aten = torch.ops.aten
 
 _WIDEST_HEAD = 256  # of flash attention, and of cuDNN's forward pass
 _CUDNN_WIDEST_TRAINED_HEAD = 128
 _CUDNN_WIDER_TRAINED_HEADS = ((192, 128), (256, 256))  # of keys and of values
+_FLASH3_UNEVEN_HEADS = (192, 128)  # those of latent attention
 _CUDNN_DROPOUT_STEP = 1 / 16
 _MASK_ALIGNMENT = 8
 
@@ -55,9 +58,13 @@ def attend(
     if any(x.dtype != q.dtype or x.dim() < 2 or not x.numel() for x in (q, k, v)):
         return None
     call = _Attention(q, k, v, mask, dropout, causal, scale, enable_gqa)
-    may_fuse = choices.backend.fused_attention and _is_fusible(call)
+    if (attention := choices.backend.attention) in ATTENTION_LIBRARIES:
+        if fault := _fault(call, attention):
+            raise GpucastError(f"The attention library {attention} {fault}, or leave attention out.")
+        return choices.choose(lambda backend: _library_kernel(call, attention, backend))(call)
+    may_fuse = attention != "explicit" and _is_fusible(call)
     kernel = choices.choose(lambda backend: _fused_kernel(call, backend)) if may_fuse else None
-    return kernel(call) if kernel else _math(call, choices.backend.half_math_attention)
+    return kernel(call) if kernel else _math(call, keep_half=attention != "fused")
 
 
 def _is_fusible(call: _Attention) -> bool:
@@ -77,6 +84,45 @@ def _fused_kernel(call: _Attention, backend: Backend) -> Callable[[_Attention], 
     if backend.flash_attention and _suits_flash(call):
         return _flash
     return _efficient if _suits_efficient(call, backend) else None
+
+
+def _fault(call: _Attention, library: str) -> str | None:
+    """Why the library has no kernel for this call, with what would do instead."""
+    q, k, v, mask, dropout, causal = call[:6]
+    heads = f"heads of {q.shape[-1]}" + f" with values of {v.shape[-1]}" * (v.shape[-1] != q.shape[-1])
+    if q.dtype not in HALVES:
+        return f"takes only 16-bit inputs, and these are {dtype_name(q.dtype)}. Choose a precision such as bf16"
+    if not _is_fusible(call):
+        return "takes only tensors of batch, heads, positions and width, which these are not. Choose fused"
+    if library == "cudnn":
+        if not _suits_cudnn(call._replace(mask=None, dropout=0.0)):
+            return f"has no kernel for {heads} in this step. Choose flash2"
+        return None if _suits_cudnn(call._replace(dropout=0.0)) else "has no kernel for this mask. Choose fused"
+    if mask is not None or (causal and q.shape[2] != k.shape[2]):
+        return "takes no mask but the causal one and a sliding window, and this model has another. Choose cudnn"
+    if not v.shape[-1] <= q.shape[-1] <= _WIDEST_HEAD:
+        return f"has no kernel for {heads}. Choose fused"
+    return "has no dropout. Choose flash2" if library == "flash3" and dropout else None
+
+
+def _library_kernel(call: _Attention, library: str, backend: Backend) -> Callable[[_Attention], Tensor]:
+    """The operator of PyTorch that the library's kernel is priced as.
+
+    What sets kernels apart is whether they use the asynchronous tensor cores of Hopper and Blackwell. flash-attn 3
+    does, as cuDNN does on those GPUs. On earlier ones cuDNN has the same instructions as PyTorch's other kernels.
+    """
+    widths = call.q.shape[-1], call.v.shape[-1]
+    if library == "cudnn":
+        return _cudnn if backend.cudnn_attention else _flash if _suits_flash(call) else _efficient
+    if library == "flash2":
+        return _flash_with_even_heads
+    return _cudnn if widths == _FLASH3_UNEVEN_HEADS else _cudnn_with_even_heads
+
+
+def _with_even_heads(kernel: Callable[[_Attention], Tensor], call: _Attention) -> Tensor:
+    """Narrow values are padded to the width of the keys, as transformers does for flash-attn."""
+    width, missing = call.v.shape[-1], call.q.shape[-1] - call.v.shape[-1]
+    return kernel(call._replace(v=functional.pad(call.v, (0, missing))))[..., :width] if missing else kernel(call)
 
 
 def _suits_cudnn(call: _Attention) -> bool:
@@ -125,6 +171,9 @@ def _flash(call: _Attention) -> Tensor:
         q, k, v = (functional.pad(x, (0, -width % 8)) for x in (q, k, v))
     result = aten._scaled_dot_product_flash_attention(q, k, v, dropout, causal, scale=scale or width**-0.5)[0]
     return result[..., :width] if width % 8 else result
+
+
+_flash_with_even_heads, _cudnn_with_even_heads = (partial(_with_even_heads, kernel) for kernel in (_flash, _cudnn))
 
 
 def _efficient(call: _Attention) -> Tensor:

@@ -22,6 +22,7 @@ from gpucast.capture.trace.meta_copy import MetaCopy
 from gpucast.capture.trace.on_gpu import OnGpu
 from gpucast.capture.trace.patching import patched
 from gpucast.capture.trace.readings import Readings
+from gpucast.capture.trace.scans import scan_kernels
 from gpucast.capture.trace.sparse import SparseGradients
 from gpucast.capture.trace.tracer import Tracer
 from gpucast.capture.trace.training import (
@@ -34,7 +35,7 @@ from gpucast.capture.trace.training import (
 from gpucast.capture.trace.undisturbed import shielded
 from gpucast.capture.trace.values import Refusal
 from gpucast.errors import GpucastError
-from gpucast.graph.backend import DEFAULT_BACKEND, Backend
+from gpucast.graph.backend import ATTENTION_LIBRARIES, DEFAULT_BACKEND, Backend
 from gpucast.graph.ir import Graph
 from gpucast.graph.transforms.edit import Edit
 from gpucast.workload import Workload
@@ -65,12 +66,12 @@ class Trace:
         """`readings` replace the values that the model reads, and `even_routing` its choice of experts."""
         self._example, self._inputs, self._workload = example, inputs, workload
         self._training = workload.mode == "train"
-        if example.attention != "fused":
-            backend = backend._replace(fused_attention=example.attention != "explicit", half_math_attention=True)
+        backend = backend._replace(attention=example.attention)
         self.tracer = Tracer(Scale(probing=inputs.batch is None), example, backend, readings, even_routing)
         self._own_dtypes = "own_dtypes" not in without and example.mixes_dtypes
         self._training_step = self._training and "training_step" not in without and has_training_step(example.module)
         self.copy = MetaCopy(self.tracer, workload, self._own_dtypes)
+        self._scan_kernels = scan_kernels(example.layers)
         self._sparse_gradients = SparseGradients(self.tracer, self.copy.parameters)
         self._on_gpu = OnGpu(self.tracer.warn, self._sparse_gradients, claim_cuda="cuda_branches" not in without)
 
@@ -97,10 +98,14 @@ class Trace:
                 grads = {name: tracer.buffer(p.grad) for name, p in copy.parameters.items() if p.grad is not None}
         self._sparse_gradients.add_optimizer_state(self._workload)
         graph = assemble(tracer, copy, grads, backward_start, self._workload, self._inputs.batch)
+        library = self._example.attention
+        if library in ATTENTION_LIBRARIES and (is_eager or all(each.kind != "attention" for each in graph.kernels)):
+            raise GpucastError(f"{self._example.name} has no attention that {library} can run. Leave attention out.")
         parameters = graph.parameters - self._sparse_gradients.elements
         return dataclasses.replace(
             _within_windows(graph, windows) if windows else graph,
             parameters=parameters,
+            only_fused_kernels=self._workload.fused_kernels if self._scan_kernels else None,
             compiled=copy.compiled,
             checkpointed=checkpointed,
             eager_attention=is_eager,
@@ -150,6 +155,7 @@ class Trace:
                 torch_private.checkpoint_start(): tracer.start_checkpoint,
             }
             patches |= _without_chunks() if tracer.scale.probing else {}
+            patches |= self._scan_kernels if self._workload.fused_kernels else {}
             with patched(patches), self._on_gpu.active(), tracer:
                 if self._training_step:
                     yield lambda: training_step(copy.module, args, kwargs)

@@ -5,6 +5,12 @@ from collections.abc import Sequence
 
 from gpucast.graph.ir import Affine, Kernel, Kind, Operand, Phase, total
 
+# The chunked kernels of flash-linear-attention and Mamba-2 pass over a layer's activations about a dozen times. They
+# write the state once for each chunk, and read it twice. Their arithmetic takes less time than that traffic.
+SCAN_CHUNK_TOKENS = 64
+SCAN_ACTIVATION_PASSES = 12
+SCAN_STATE_PASSES = 3
+
 
 def library_kernel(op: str, kind: Kind, phase: Phase, inputs: Sequence[Operand], outputs: Sequence[Operand]) -> Kernel:
     """A kernel that reads each input once and writes each output once, in the dtype of the first."""

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 import gpucast
+from gpucast.capture.trace.capture import capture_module
 from gpucast.graph.backend import AMPERE, BACKENDS, HOPPER, VOLTA
 from gpucast.graph.lifetimes import Lifetimes
 from gpucast.models.build import build_graph
@@ -102,14 +103,15 @@ def test_the_process_wide_flag_for_half_precision_is_neither_read_nor_written():
         seen.put(torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed())
         return functional.scaled_dot_product_attention(x, x, x)
 
-    def dtypes(backend):
-        graph = graph_of(Function(forward), torch.rand(2, 4, 8, 16), precision="bf16", backend=backend)
+    def dtypes(kind):
+        x, workload = torch.rand(2, 4, 8, 16), Workload(batch=2, precision="bf16")
+        graph = capture_module(Function(forward), x, {}, workload, backend=VOLTA, attention=kind)
         return {kernel.dtype for kernel in graph.kernels if kernel.kind == "matmul"}
 
-    assert dtypes(VOLTA._replace(half_math_attention=True)) == {"bfloat16"}
+    assert dtypes("fused-half") == {"bfloat16"}
     torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
     try:
-        assert dtypes(VOLTA) == {"float32"}
+        assert dtypes(None) == {"float32"}
     finally:
         torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(False)
     assert [seen.get_nowait(), seen.get_nowait()] == [False, True]

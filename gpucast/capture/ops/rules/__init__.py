@@ -14,4 +14,5 @@ from gpucast.capture.ops.rules import (
     pointwise,
     recurrent,
     reductions,
+    scans,
 )
