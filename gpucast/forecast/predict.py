@@ -74,7 +74,8 @@ def predict(
         steps: The denoising steps of a diffusion pipeline. The step is then a batch of whole images, with text
             encoders, guidance and VAE. By default it is one pass of the denoiser.
         attention: "fused" (or "sdpa", "flash") runs a fused kernel, and "explicit" (or "eager") stores the matrix of
-            scores. By default a module runs as it is set up, and a named model is fused if it can be.
+            scores. "flash2", "flash3" and "cudnn" name the fused kernel's library, and are refused where it cannot run.
+            By default a module runs as it is set up, and a named model is fused if it can be.
         mode: "infer" is a forward pass. "train" adds the loss, the backward pass and the optimizer.
         precision: "fp32" is PyTorch's default, with TF32 in convolutions only; "fp32-strict" has it nowhere and
             "tf32" everywhere. "fp16" and "bf16" cast the model, and "amp-fp16" and "amp-bf16" use autocast.

@@ -17,7 +17,7 @@ from gpucast.hardware.catalogue import find_device
 from gpucast.hardware.device import Device
 from gpucast.hardware.links import DEFAULT_NETWORK, is_network_name
 from gpucast.hardware.nodes import NodeType, known_instance, usual_node
-from gpucast.models.recipe import Recipe
+from gpucast.models.recipe import ATTENTION_CHOICES, Recipe
 from gpucast.predictor.predictor import Predictor
 from gpucast.schema import check_keywords, keyword, keywords_of, plain
 from gpucast.workload import GLOBAL_BATCH, MAX_BATCH, PRECISIONS, Workload
@@ -100,7 +100,7 @@ class Request(NamedTuple):
 # Those of `predict` that the commands take as flags, and `sweep` as axes. A user's defaults for the node are not
 # those of a stored measurement, which has to keep its meaning.
 _FOR_USERS: dict[str, dict[str, Any]] = {
-    "attention": {"default": None, "help": "fused (or sdpa, flash) or explicit (or eager). Default: fused if it can."},
+    "attention": {"default": None, "help": f"{ATTENTION_CHOICES}. Default: fused if it can."},
     "gpus_per_node": {"default": None, "help": "GPUs in each node. Default: as this GPU is usually rented."},
     "network": {"help": "Between nodes: ethernet-10g, efa-3200g ... or a spec file. Default: the usual node's."},
 }

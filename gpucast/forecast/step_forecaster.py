@@ -135,7 +135,7 @@ class StepForecaster:
         return self._capture(request).footprints.max_batch(request.device, request.workload)
 
     def _capture(self, request: Request) -> _Captured:
-        key = request.workload, _backend_of(request.device)
+        key = request.workload, _backend_of(request.device, attention=self.traced.recipe.attention)
         if key not in self._by_workload:
             graph = self.traced.graph(*key)
             if id(graph) not in self._by_graph:

@@ -85,11 +85,11 @@ class TracedModel:
 
     def graph(self, workload: Workload, backend: Backend) -> Graph:
         key = repr(cache_key(workload, "graph"))
-        for name in names_for(key, workload.batch, backend):
+        for name in names_for(key, workload, backend):
             if name in self._graphs:
                 return self._graphs[name]
         # A sweep asks again for each GPU, and a capture can take seconds to fail.
-        attempt = key, workload.batch, backend
+        attempt = key, workload.batch, workload.fused_kernels, backend
         if attempt in self._failures:
             raise GpucastError(self._failures[attempt])
         try:

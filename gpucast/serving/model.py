@@ -8,7 +8,7 @@ from typing import Any
 
 from gpucast.errors import GpucastError
 from gpucast.generation import Generation
-from gpucast.graph.backend import DEFAULT_BACKEND, Backend
+from gpucast.graph.backend import ATTENTION_LIBRARIES, DEFAULT_BACKEND, Backend
 from gpucast.graph.generation.attention import FP8
 from gpucast.graph.generation.traces import Traces
 from gpucast.graph.quantisation import Quantisation, Runtime, chosen_quantisation, units_of
@@ -56,7 +56,11 @@ class GenerativeModel:
         if (dtype == "float32" and generation.serves) or workload.numerics.master or workload.numerics.autocast:
             raise GpucastError(f"Generation runs in the precision bf16 or fp16, not {workload.precision}.")
         # A serving engine brings its own kernels, so that one trace serves every GPU.
-        traces = self._traced(DEFAULT_BACKEND if generation.serves else Backend.of(device, timing.torch_version), dtype)
+        attention = self._recipe.attention
+        if generation.serves and attention in ATTENTION_LIBRARIES:
+            raise GpucastError(f"{generation.engine} chooses its own attention library. Leave attention out.")
+        backend = DEFAULT_BACKEND if generation.serves else Backend.of(device, timing.torch_version, attention)
+        traces = self._traced(backend, dtype)
         source_tokens = generation.prompt_tokens if traces.facts.prompt == "encoder" else 0
         if (traces, source_tokens) not in self._steps:
             self._steps[traces, source_tokens] = TokenStep(traces, source_tokens)

@@ -54,7 +54,7 @@ class GraphRequest(NamedTuple):
         lacks_scaler = (
             workload.mode == "train" and workload.numerics.autocast == "float16" and not row.timing.grad_scaler
         )
-        backend = Backend.of(row.device, row.timing.torch_version)
+        backend = Backend.of(row.device, row.timing.torch_version, row.recipe.attention)
         if row.timing.flash_attention and backend.cudnn_attention:
             backend = AMPERE
         return cls(row.recipe, workload, backend, lacks_scaler)
@@ -194,7 +194,7 @@ class EncodedCache:
             return None  # building it will say why
         on_disk = request.recipe.model.startswith(_LIBRARY_PREFIXES)
         find = self._read if on_disk else self.loaded.get
-        return next(filter(None, map(find, names_for(key, request.workload.batch, request.backend))), None)
+        return next(filter(None, map(find, names_for(key, request.workload, request.backend))), None)
 
     def put(self, request: GraphRequest, graph: Graph) -> EncodedGraph:
         encoded = encode(graph)

@@ -7,13 +7,12 @@ from typing import NamedTuple
 from gpucast.graph.generation.attention import Formats
 from gpucast.graph.ir import Graph, Kernel, Operand, Storage
 from gpucast.graph.transforms.edit import Edit
-from gpucast.graph.transforms.library_kernels import library_kernel
-
-# The chunked kernels of flash-linear-attention and Mamba-2 pass over a layer's activations about a dozen times. They
-# write the state once for each chunk, and read it twice. Their arithmetic takes less time than that traffic.
-_CHUNK_TOKENS = 64
-_ACTIVATION_PASSES = 12
-_STATE_PASSES = 3
+from gpucast.graph.transforms.library_kernels import (
+    SCAN_ACTIVATION_PASSES,
+    SCAN_CHUNK_TOKENS,
+    SCAN_STATE_PASSES,
+    library_kernel,
+)
 
 
 class RecurrentLayer(NamedTuple):
@@ -33,7 +32,7 @@ class RecurrentLayer(NamedTuple):
         return _pass_over(self.state_bytes // 2, formats)
 
     def prefill_kernel(self, tokens: int, formats: Formats) -> Kernel:
-        values = _ACTIVATION_PASSES * self.width + _STATE_PASSES * self.state_values // _CHUNK_TOKENS
+        values = SCAN_ACTIVATION_PASSES * self.width + SCAN_STATE_PASSES * self.state_values // SCAN_CHUNK_TOKENS
         return _pass_over(tokens * values // 2, formats)
 
     def write_kernel(self, tokens: int, formats: Formats) -> Kernel:
