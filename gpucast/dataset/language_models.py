@@ -36,6 +36,10 @@ def gpt_recipe(
     return decoder_recipe("gpt2", seq_len, attention, **sizes, **dropouts, **fields)
 
 
+def has_experts(recipe: Recipe) -> bool:
+    return "num_experts_per_tok" in json.loads(recipe.config)
+
+
 def training_workload(
     *,
     micro_batch: int,

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gpucast.dataset.language_models import has_experts
 from gpucast.dataset.measurement import Measurement
 from gpucast.dataset.splits import FOLDS, GENERATION_SPLITS, LLM_SPLITS, Indices, fold, is_generation_test_gpu
 from gpucast.errors import check_choice
@@ -55,8 +56,10 @@ def may_be_fitted(row: Measurement) -> bool:
 
 
 def subset_of(row: Measurement) -> str:
-    """Return the row's source, or the part of it that is scored by itself."""
+    """Return the first kind of training that the row is of, or else its source or the part of that scored by itself."""
     workload = row.workload
+    if not row.generation and (kind := _kind_of_training(row)):
+        return kind
     if row.source == "vtrain":
         return "vtrain-cluster" if workload.nodes > 1 else "vtrain-node"
     if row.source == "playbook":
@@ -64,3 +67,14 @@ def subset_of(row: Measurement) -> str:
         return "playbook-large" if is_large else "playbook"
     # Its kernel tables have the source's plain name, and terms of their own in the network.
     return "aiconfigurator" if row.source == "aiconfigurator-serving" else row.source
+
+
+def _kind_of_training(row: Measurement) -> str | None:
+    workload = row.workload
+    if workload.lora and (workload.weights or "quantization_config" in json.loads(row.recipe.config)):
+        return "qlora"
+    if has_experts(row.recipe):
+        return "experts"
+    if workload.context_parallel > 1:
+        return "context"
+    return "fp8" if workload.precision == "mixed-fp8" else None

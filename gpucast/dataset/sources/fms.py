@@ -1,10 +1,10 @@
-"""IBM's fms-acceleration: full tuning and LoRA by transformers' Trainer on one or two GPUs, with their memory."""
+"""IBM's fms-acceleration: full tuning, LoRA and QLoRA by transformers' Trainer on one or two GPUs, with their memory."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpucast.dataset.fetch import PinnedFile
-from gpucast.dataset.language_models import training_workload
+from gpucast.dataset.language_models import has_experts, training_workload
 from gpucast.dataset.measurement import Measurement
 from gpucast.dataset.source import LeftOut, Rows, Source
 from gpucast.hardware.catalogue import find_device
@@ -25,9 +25,20 @@ class _Setup(NamedTuple):
 _SETUPS = {
     ("876e2ed", "a100_80gb.csv"): _Setup("transformers-4.48", "2.4"),
     ("876e2ed", "a100_80gb_granite.csv"): _Setup("transformers-4.45", "2.4"),
+    ("876e2ed", "a100_80gb_liger.csv"): _Setup("liger", "2.4"),
     ("4e81c64", "a100_80gb.csv"): _Setup("transformers-4.44", "2.4"),
     ("b6c1455", "a100_80gb.csv"): _Setup("transformers-4.43", "2.4"),
     ("8af8fa7", "l40_40gb.csv"): _Setup("L40", "", "L40", "pcie4", steps=20),
+}
+# What each of the project's plug-ins does to a run. Those that end in -liger also fuse the adapters' matmuls.
+_PLUG_INS: dict[str, dict[str, Any]] = {
+    "none": {},
+    "foak-fast-kernels-liger": {"fused_kernels": True},
+    "baseline-peft-bnb": {"weights": "nf4"},
+    "accelerated-peft-bnb": {"weights": "nf4"},
+    "accelerated-peft-bnb-foak-liger": {"weights": "nf4", "fused_kernels": True},
+    "accelerated-peft-autogptq": {"weights": "gptq"},
+    "accelerated-peft-autogptq-foak-liger": {"weights": "gptq", "fused_kernels": True},
 }
 # No cause of a failure is recorded. One that filled this share of the GPU counts as out of memory.
 _FULL = 0.95
@@ -35,17 +46,23 @@ _FULL = 0.95
 
 def read(files: list[PinnedFile]) -> Rows:
     for file in files:
+        if file.name.endswith("_moe.csv"):
+            yield LeftOut("the text was not packed, so its length is not known", len(file.csv_rows()))
+            continue
         setup = _SETUPS[file.commit[:7], file.name.rpartition("/")[2]]
-        for row in file.csv_rows():
-            yield _result(row, setup) if row["framework_config"] == "none" else LeftOut("ran with a plug-in's kernels")
+        yield from (_result(row, setup) for row in file.csv_rows())
 
 
 def _result(row: dict[str, str], setup: _Setup) -> Measurement | LeftOut:
-    device = find_device(setup.gpu)
+    if row["framework_config"] not in _PLUG_INS:
+        return LeftOut("a plug-in fused some kernels, but not the loss with the head as fused_kernels does")
+    device, recipe = find_device(setup.gpu), _recipe(row["model_name_or_path"])
+    if "bnb" in row["framework_config"] and has_experts(recipe):
+        return LeftOut("bitsandbytes narrowed the experts, which it cannot since transformers stacks them")
     run = Measurement(
         source=SOURCE.name,
         system=setup.system,
-        recipe=_recipe(row["model_name_or_path"]),
+        recipe=recipe,
         workload=_workload(row, setup.link),
         device=device,
         timing=Timing(torch_version=setup.torch_version, loader=True),
@@ -64,29 +81,39 @@ def _result(row: dict[str, str], setup: _Setup) -> Measurement | LeftOut:
 
 
 def _recipe(model: str) -> Recipe:
-    architecture = find_architecture(model)
+    architecture = find_architecture(model.replace("Nous-Hermes-", ""))
     # Mistral's window is as long as the sequence, so flash-attn computed plain causal attention.
     no_window = {"sliding_window": None} if "sliding_window" in architecture.fields else {}
     whole = replace(architecture, fields=architecture.fields | no_window)
-    return whole.recipe(seq_len=min(4096, architecture.fields["max_position_embeddings"]))
+    return whole.recipe(seq_len=min(4096, architecture.fields["max_position_embeddings"]), attention="flash2")
 
 
 def _workload(row: dict[str, str], link: str) -> Workload:
     gpus, batch = int(row["num_gpus"]), int(row["per_device_train_batch_size"])
     rank = int(float(row["r"])) if row["peft_method"] == "lora" else None
-    # With autocast on, FSDP widened the trained weights to float32: 16 bytes a parameter stayed resident.
-    has_master = row.get("bf16") == "True" and gpus > 1 and not rank
     return training_workload(
         micro_batch=batch,
         global_batch=batch * gpus,
         gpus=gpus,
         link=link,
         strategy="fsdp" if gpus > 1 else "ddp",
-        precision="mixed-bf16" if has_master else "bf16" if row.get("torch_dtype") == "bfloat16" else "fp16",
+        framework="transformers",
+        precision=_precision(row),
         recompute="full",
         lora=rank,
         lora_targets=tuple(row["target_modules"].split()),
+        **_PLUG_INS[row["framework_config"]],
     )
+
+
+def _precision(row: dict[str, str]) -> str:
+    half = "bf16" if row.get("torch_dtype") == "bfloat16" else "fp16"
+    is_sharded, is_autocast = row["num_gpus"] != "1", row.get(half, "").lower() == "true"
+    if row["framework_config"] == "baseline-peft-bnb" and not is_sharded:
+        return f"amp-{half}"  # its norms were widened to float32, and with them all that lies between the matmuls
+    # Under autocast, float32 adapters compute in 16 bits. And FSDP widened the trained weights to float32: 16 bytes a
+    # parameter stayed resident.
+    return f"mixed-{half}" if is_autocast and (is_sharded or row["peft_method"] == "lora") else half
 
 
 SOURCE = Source(

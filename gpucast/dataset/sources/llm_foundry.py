@@ -35,12 +35,7 @@ def read(files: list[PinnedFile]) -> Rows:
     seen = set()
     for heading, row in _rows(files):
         run = tuple(cell for column, cell in row.items() if column != "Model TFLOP")  # which the older file lacks
-        if "fp8" in row["Precision"]:
-            yield LeftOut("trained in 8 bits by TransformerEngine")
-        elif run in seen:
-            yield LeftOut("repeated in the newer file")
-        else:
-            yield _measurement(heading, row)
+        yield LeftOut("repeated in the newer file") if run in seen else _measurement(heading, row)
         seen.add(run)
 
 
@@ -66,7 +61,7 @@ def _measurement(heading: str, row: dict[str, str]) -> Measurement:
             global_batch=int(row["GlobalBatchSize"]),
             gpus=int(row["# GPUs"]),
             network=network,
-            precision="mixed-bf16",
+            precision="mixed-fp8" if "fp8" in row["Precision"] else "mixed-bf16",
             strategy=_STRATEGIES[row["Sharding Strategy"]],
             recompute="full" if row["Activation Checkpointing"] == "True" else "none",
             fused_kernels=True,  # of which this model has only the loss

@@ -25,6 +25,7 @@ def _llama(layers: int, hidden: int, heads: int, feed_forward: int, tied: bool) 
     return decoder_recipe(
         "llama",
         _SEQ_LEN,
+        "flash2",
         num_hidden_layers=layers,
         hidden_size=hidden,
         num_attention_heads=heads,

@@ -1,11 +1,11 @@
-"""Prime Intellect's prime-rl: Qwen3 at long contexts, compiled, in full and with LoRA, on 1 or 8 GPUs."""
+"""Prime Intellect's prime-rl: Qwen3, dense and with experts, at long contexts, compiled, in full and with LoRA, on 1 or 8 GPUs."""
 
 import json
 from dataclasses import replace
 from typing import Any
 
 from gpucast.dataset.fetch import PinnedFile
-from gpucast.dataset.language_models import training_workload
+from gpucast.dataset.language_models import has_experts, training_workload
 from gpucast.dataset.measurement import Measurement
 from gpucast.dataset.source import LeftOut, Rows, Source
 from gpucast.hardware.catalogue import find_device
@@ -14,6 +14,7 @@ from gpucast.workload import Timing
 
 # The master weights and the float32 reductions are inferred from the project's defaults.
 _TIMING = Timing(torch_version="2.9", float32_gradients=True)
+_ATTENTION = {"flash_attention_2": "flash2", "flash_attention_3": "flash3"}
 
 
 def read(files: list[PinnedFile]) -> Rows:
@@ -22,6 +23,8 @@ def read(files: list[PinnedFile]) -> Rows:
         config, metrics = result["config"], result["metrics"]
         if config["ac"] == "Offload":
             yield LeftOut("activations were moved to the host")
+        elif config["success"] and "B200" in config["device_name"] and has_experts(_run(config).recipe):
+            yield LeftOut("its experts ran several times slower on the B200 than on the H100, which is a fault")
         elif config["success"]:
             yield replace(
                 _run(config),
@@ -39,11 +42,14 @@ def _run(config: dict[str, Any]) -> Measurement:
     return Measurement(
         source=SOURCE.name,
         system=f"{device.name}/{config['type']}/{config['attention']}",
-        recipe=find_architecture(config["model_name"]).recipe(seq_len=config["seq_len"]),
+        recipe=find_architecture(config["model_name"]).recipe(
+            seq_len=config["seq_len"], attention=_ATTENTION[config["attention"]]
+        ),
         workload=training_workload(
             micro_batch=1,
             global_batch=config["micro_batches"] * gpus,
             gpus=gpus,
+            framework="torch",
             strategy="fsdp" if gpus > 1 else "ddp",
             precision="mixed-bf16",
             recompute="full",
@@ -52,7 +58,7 @@ def _run(config: dict[str, Any]) -> Measurement:
             fused_kernels=config["type"] == "rl",  # its policy's loss is computed in chunks
         ),
         device=device,
-        timing=replace(_TIMING, flash_attention=config["attention"] == "flash_attention_2"),
+        timing=_TIMING,
     )
 
 

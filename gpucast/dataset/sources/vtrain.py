@@ -52,6 +52,7 @@ def _measurement(row: dict[str, str], system: str, recompute: str) -> Measuremen
             network="infiniband-800g",
             tensor_parallel=int(row["tensor parallelism"]),
             pipeline_parallel=int(row["pipeline parallelism"]),
+            framework="megatron",
             precision="mixed-fp16",
             optimizer="adamw-fused",
             recompute=recompute,
