@@ -117,5 +117,11 @@ def _precision(row: dict[str, str]) -> str:
 
 
 SOURCE = Source(
-    name="fms", repositories=("foundation-model-stack/fms-acceleration",), read=read, holds="language-training"
+    name="fms",
+    repositories=(
+        "foundation-model-stack/fms-acceleration:*gb.csv",
+        "foundation-model-stack/fms-acceleration:*granite.csv",
+    ),
+    read=read,
+    holds="language-training",
 )
