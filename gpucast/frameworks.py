@@ -13,6 +13,7 @@ class Framework(NamedTuple):
     """The defaults are those of PyTorch's own DDP, FSDP2 and tensor parallelism."""
 
     lacks: frozenset[str]  # those of `Workload.features` that it cannot run
+    needs_tokens: bool = False  # it builds models of its own, which are language models
     fused_kernels: bool = False  # it always fuses norms, activations and AdamW, but makes the whole logits
     float32_gradients: bool = False  # bfloat16 gradients are accumulated and reduced in float32
     flat_gradients: bool = False  # each is added to one buffer that is always there, and that is what is reduced
@@ -81,6 +82,7 @@ FRAMEWORKS: dict[FrameworkName, Framework] = {
                 "expert_parallel with tensor_parallel, but no sequence_parallel",  # transformer/moe/moe_layer.py
             }
         ),
+        needs_tokens=True,
         fused_kernels=True,  # those of TransformerEngine
         float32_gradients=True,  # training/arguments.py: accumulate_allreduce_grads_in_fp32
         flat_gradients=True,

@@ -39,7 +39,8 @@ def changed_keywords(values: Workload | Recipe) -> dict[str, Any]:
         defaults["optimizer"] = None  # training always names it
         found["micro_batches"] = values.pipeline_batches[0]
         applies = {"optimizer": trains, "recompute": trains, "sequence_parallel": mesh.tensor > 1}
-        applies["micro_batches"] = mesh.pipeline > 1
+        applies |= {"micro_batches": mesh.pipeline > 1, "context_exchange": mesh.context > 1}
+        defaults["context_exchange"] = None  # context parallelism always names it
         found = {name: value for name, value in found.items() if applies.get(name, True)}
     return {
         name: list(each) if isinstance(each, tuple) else each for name, each in found.items() if each != defaults[name]

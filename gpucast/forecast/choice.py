@@ -54,19 +54,23 @@ class Choice(ABC):
         return row["error"] is not None or (self._has_room(row) and self.is_quick(row))
 
     def ordered(self, rows: list[Row], has_prices: bool) -> list[Row]:
-        """The rows in their order, with their `pareto` marks. What cannot run is on no front, and comes last."""
+        """The rows in their order, with their `pareto` marks. What cannot run is on no front, and comes last.
+
+        A tight row comes just before those, and is on a front only where all its rivals are tight too.
+        """
         rivals = defaultdict(list)
         for row in rows:
             if self.runs_at_once(row) and (row["price_per_hour"] or not has_prices):
                 rivals[self._contest(row, has_prices)].append(row)
         for group in rivals.values():
-            self._mark_front(group, has_prices)
+            self._mark_front([row for row in group if not row.get("tight")] or group, has_prices)
         if not (rank := self.rank or ("cost" if has_prices else None)):
             return rows
 
         def place(row: Row) -> tuple[object, ...]:
             # Requests that have to wait keep a GPU full, and so would seem the cheapest.
-            return row["error"] is not None, not row["fits"], not self.runs_at_once(row), self._badness(row, rank)
+            faults = row["error"] is not None, not row["fits"], not self.runs_at_once(row), bool(row.get("tight"))
+            return *faults, self._badness(row, rank)
 
         return sorted(rows, key=place)
 

@@ -123,6 +123,7 @@ class Grid:
         blank = {name: self._defaults.get(name) for name in columns} | dict.fromkeys(
             ("fits", "pareto", "calibrated"), False
         )
+        blank |= {"tight": False} if "tight" in blank else {}
         resolved: dict[object, Request] = {}  # on some GPU in that type of node; only the GPU differs on the next
         points = itertools.product(self.hardware, enumerate(self._combinations()))
         while chunk := list(itertools.islice(points, _POINTS_PER_PASS)):

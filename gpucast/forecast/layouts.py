@@ -19,6 +19,9 @@ from gpucast.forecast.request import KEYWORDS, Request, divisors
 from gpucast.forecast.step_forecaster import StepForecaster
 from gpucast.forecast.sweep import step_choice
 from gpucast.forecast.traced_model import MODEL_KEYWORDS, Model, TracedModel
+from gpucast.frameworks import FRAMEWORKS
+from gpucast.graph.transforms.context import context_degrees
+from gpucast.graph.transforms.experts import routed_experts
 from gpucast.graph.transforms.tensor import tensor_degrees
 from gpucast.parallel.partition import most_stages
 from gpucast.predictor.checkpoint import load_checkpoint
@@ -28,15 +31,19 @@ from gpucast.workload import GLOBAL_BATCH, MAX_BATCH
 if TYPE_CHECKING:
     import pandas as pd
 
-SEARCHED = ("tensor_parallel", "pipeline_parallel", "sequence_parallel", "strategy", "recompute", "batch")
+# The degrees that most layouts leave at 1.
+FURTHER_DEGREES = ("expert_parallel", "context_parallel", "virtual_stages")
+_CHOICES = ("sequence_parallel", "strategy", "recompute", "batch")
+SEARCHED = ("tensor_parallel", "pipeline_parallel", *FURTHER_DEGREES, *_CHOICES)
 DERIVED = ("accumulate", "micro_batches")  # they follow from the micro-batch and the global batch
-LAYOUT_COLUMNS = ("tensor_parallel", "pipeline_parallel", "data_parallel", *SEARCHED[2:], "accumulate")
+LAYOUT_COLUMNS = ("tensor_parallel", "pipeline_parallel", "data_parallel", *FURTHER_DEGREES, *_CHOICES, "accumulate")
 SAMPLES_PER_GPU = 8  # in a step, where no global batch is given
 MAX_CLUSTERS = 256
 _MOST_TENSOR_GPUS = 8  # unless a node has more
 _STRATEGIES = ("fsdp", "hsdp", "zero2", "zero1", "ddp")  # fsdp needs the least memory
 _RECOMPUTES = ("none", "selective", "full")  # the quickest first
 _LAYOUTS_PER_PASS = 64
+_VIRTUAL_STAGES = (4, 2)
 
 
 def layouts(
@@ -49,8 +56,9 @@ def layouts(
 ) -> "pd.DataFrame":
     """The layouts of a training step that fit in memory, the best first, with a prediction for each.
 
-    The search covers `tensor_parallel`, `pipeline_parallel`, `sequence_parallel`, `strategy`, `recompute` and the
-    micro-batch, `batch`. Give any of them a value or a list to narrow it. A layout recomputes no more than it must.
+    The search covers `tensor_parallel`, `pipeline_parallel`, `expert_parallel`, `context_parallel`, `virtual_stages`,
+    `sequence_parallel`, `strategy`, `recompute` and the micro-batch, `batch`. Give any of them a value or a list to
+    narrow it. A layout recomputes no more than it must. Tight layouts are listed only for a cluster that has no others.
 
     Args:
         model: As in `predict`.
@@ -98,6 +106,9 @@ def find_layouts(
     read = {} if prices is None else read_prices(prices, [each.device for each in hardware])
     forecaster, trains = StepForecaster(traced, predictor, read), options.setdefault("mode", "train") == "train"
 
+    if (name := options.get("framework")) in FRAMEWORKS and "context_exchange ring" in FRAMEWORKS[name].lacks:
+        options.setdefault("context_exchange", "all-to-all")
+
     rows: list[Row] = []
     empty: list[_Search] = []
     for count, each in itertools.product(counts, hardware):
@@ -108,7 +119,7 @@ def find_layouts(
     if not rows:
         nearest = min(empty, key=lambda search: search.shortfall)
         raise GpucastError(" ".join([nearest.why_none(), *map(str, nearest.remedies())]))
-    if not (kept := sorted(filter(choice.keeps, rows), key=lambda row: row["latency_ms"])):
+    if not (kept := sorted(filter(choice.keeps, rows), key=lambda row: (row["tight"], row["latency_ms"]))):
         raise GpucastError(choice.why_none(rows))
     assumed = f"This assumes a global batch of {samples:,} samples. Give global_batch, since the ranking depends on it."
     warnings = [assumed] * (global_batch is None) + [
@@ -131,15 +142,18 @@ class _Search:
         is_fused = any(kernel.kind == "attention" for kernel in graph.kernels)
         usual = [name for name in _RECOMPUTES if name == "none" or (trains and (name == "full" or not is_fused))]
         self.recomputes = [name for name in _RECOMPUTES if name in wanted.get("recompute", usual)]
-        self.smallest: tuple[int, Request] | None = None  # of those that do not fit, with its bytes
+        self.smallest: tuple[int, Request] | None = None  # with its bytes
         self.first_error: GpucastError | None = None
 
     def rows(self, show: Progress) -> list[Row]:
         """Of two layouts that differ only in `sequence_parallel`, the quicker stands for both."""
-        meshes, fitting, rows = self.meshes(), [], list[Row]()
-        for done, mesh in enumerate(meshes):
-            show("Checking memory", done, len(meshes))
-            fitting += self.fitting(mesh)
+        meshes, fitting, rows = self.meshes(), list[Request](), list[Row]()
+        for not_tight in (True, False):
+            for done, mesh in enumerate(meshes):
+                show("Checking memory", done, len(meshes))
+                fitting += self.fitting(mesh, not_tight)
+            if fitting or self.shortfall > 1:
+                break
         for start in range(0, len(fitting), _LAYOUTS_PER_PASS):
             show("Timing the layouts that fit", start, len(fitting))
             part = fitting[start : start + _LAYOUTS_PER_PASS]
@@ -158,12 +172,28 @@ class _Search:
         )
         sequences = self.wanted.get("sequence_parallel", [True, False])
         return [
-            {"tensor_parallel": tensor, "pipeline_parallel": pipeline, "sequence_parallel": sequence}
+            {"tensor_parallel": tensor, "sequence_parallel": sequence, "pipeline_parallel": pipeline} | further
             for tensor, pipeline in itertools.product(tensors, pipelines)
             for sequence in (sequences if tensor > 1 else [False])
+            for further in self._further_degrees(tensor, pipeline)
         ]
 
-    def fitting(self, mesh: dict[str, Any]) -> list[Request]:
+    def _further_degrees(self, tensor: int, pipeline: int) -> Iterator[dict[str, int]]:
+        """Experts are spread over no GPUs, over those that the fast link joins, or over as many as can be."""
+        base, graph = self.base, self.forecaster.graph(self.base)
+        copies, trains = max(base.workload.gpus // (tensor * pipeline), 1), base.workload.mode == "train"
+        widest = math.gcd(routed_experts(graph).count or 1, copies)
+        usual = {
+            "expert_parallel": sorted({1, math.gcd(widest, max(base.node.linked_gpus // tensor, 1)), widest}),
+            "context_parallel": context_degrees(graph, copies),
+            "virtual_stages": [1],
+        }
+        if trains and pipeline > 1:
+            usual["virtual_stages"] += [runs for runs in _VIRTUAL_STAGES if runs * pipeline <= most_stages(graph)][:1]
+        for degrees in itertools.product(*(self.wanted.get(name, usual[name]) for name in FURTHER_DEGREES)):
+            yield dict(zip(FURTHER_DEGREES, degrees, strict=True))
+
+    def fitting(self, mesh: dict[str, Any], not_tight: bool) -> list[Request]:
         found: list[Request] = []
         hopeless: set[tuple[int, str]] = set()  # the micro-batches and recomputations that fail even under fsdp
         for request in self._divisions(mesh):
@@ -173,7 +203,10 @@ class _Search:
                 for recompute in self.recomputes:
                     # A single pass keeps no gradients from earlier ones, and so may fit where a smaller one does not.
                     is_open = (batch, recompute) not in hopeless and (is_last or recompute not in too_large)
-                    if is_open and self._fits(layout := each.varied(recompute=recompute)):
+                    fits = is_open and self._fits(layout := each.varied(recompute=recompute), not_tight)
+                    if fits is None:
+                        continue
+                    if fits:
                         found.append(layout)
                         if "recompute" in self.wanted:
                             continue
@@ -226,13 +259,14 @@ class _Search:
                 request.varied(batch=batch).workload.with_passes_for(self.global_batch)
         return [each for each in sized if each.workload.batch in self.wanted["batch"]]
 
-    def _fits(self, request: Request) -> bool:
+    def _fits(self, request: Request, not_tight: bool) -> bool | None:
+        """None if the layout cannot run, which says nothing about the memory of its neighbours."""
         with self._noting_errors():
-            footprint = self.forecaster.footprint(request)
-            if not footprint.fits and (self.smallest is None or footprint.device_bytes < self.smallest[0]):
-                self.smallest = footprint.device_bytes, request
-            return footprint.fits
-        return False
+            size_bytes, usable_bytes = self.forecaster.needed_bytes(request), request.device.usable_memory_bytes
+            if self.smallest is None or size_bytes < self.smallest[0]:
+                self.smallest = size_bytes, request
+            return size_bytes <= usable_bytes and self.forecaster.needed_bytes(request, not_tight) <= usable_bytes
+        return None
 
     @contextmanager
     def _noting_errors(self) -> Iterator[None]:

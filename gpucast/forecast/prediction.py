@@ -43,6 +43,7 @@ class Prediction(BasePrediction):
     link: str | None = None
     network: str | None = None
     strategy: str = "ddp"
+    framework: str = "torch"
     gpus_per_node: int | None = None
     instance: str | None = None  # the cloud's instance type, if `gpu` named one
     model_class: str | None = None
@@ -66,15 +67,19 @@ class Prediction(BasePrediction):
 
     peak_allocated_bytes: int  # per GPU, as torch.cuda.max_memory_allocated
     peak_device_bytes: int  # per GPU, as nvidia-smi
+    peak_device_range_bytes: tuple[int, int] | None = None  # its 90% interval
     memory_bytes: dict[str, int]  # the parts of peak_device_bytes
-    fits: bool
+    fits: bool  # at the low end of that interval
+    tight: bool = False  # it fits there, but not at the high end
     max_batch: int | None  # the largest batch that fits: 0 if none does, None if the model takes no other batch
+    max_safe_batch: int | None = None  # the largest that is not tight
     fits_with: list[dict[str, Any]] = field(default_factory=list)  # if it does not: keywords that make it fit
 
     price_per_hour: float | None = None  # of all the GPUs, given `prices`. Only a step that fits has costs
     cost_per_million_samples: float | None = None
     cost_per_epoch: float | None = None
 
+    launch: str | None = None  # in training, the framework's own flags or settings for this step
     calibrated: bool = False  # the checkpoint was fitted to your own steps on this GPU
     warnings: list[str]
 
@@ -86,9 +91,10 @@ def _summary(p: Prediction) -> str:
     step, low, high = map(figure_text, (p.latency_ms, *p.latency_range_ms))
     exposed = f"{figure_text(p.exposed_communication_ms)} ms of exposed communication"
     parts = ", ".join(f"{name} {_gib(size)}" for name, size in p.memory_bytes.items() if size >= 2**30 / 200)
+    launch = (p.launch or "") if "framework" in p.settings else ""
     rows = [
         ("model", f"{model_text(vars(p))}, {figure_text(p.flops / 1e9)} GFLOPs per forward pass"),
-        ("settings", keywords_text(p.settings)),
+        ("settings", keywords_text({"framework": p.framework} | p.settings)),
         ("layout", layout_text(p)),
         ("step", f"{step} ms (90% interval {low} to {high}), limit: {limit_text(p.limit)}"),
         ("throughput", throughput_text(p)),
@@ -96,9 +102,10 @@ def _summary(p: Prediction) -> str:
         ("", is_above_linear(p.scaling_efficiency) and ABOVE_LINEAR),
         ("epoch", epoch_text(p)),
         ("cost", cost_text(p)),
-        ("memory", f"{_gib(p.peak_device_bytes)} GiB on the device, {_gib(p.peak_allocated_bytes)} GiB allocated"),
+        ("memory", memory_text(p)),
         ("", parts),
-        ("fits", "no" if not p.fits else f"yes, up to a batch of {p.max_batch:,}" if p.max_batch else "yes"),
+        ("fits", fits_text(p)),
+        *(("launch" * (not number), line) for number, line in enumerate(launch.splitlines())),
         ("calibrated", p.calibrated and "yes, to your own steps on this GPU"),
     ]
     title = f"{p.model} on {gpus_text(vars(p))}: {p.mode}, {p.precision}, batch {p.batch:,}"
@@ -109,6 +116,24 @@ def _summary(p: Prediction) -> str:
 
 def layout_text(p: Prediction) -> str:
     return f"{p.strategy} on {nodes_text(vars(p))}" if p.gpus > 1 else ""
+
+
+def memory_text(p: Prediction) -> str:
+    ends = f" (90% interval {' to '.join(map(_gib, p.peak_device_range_bytes))})" if p.peak_device_range_bytes else ""
+    return f"{_gib(p.peak_device_bytes)} GiB on the device{ends}, {_gib(p.peak_allocated_bytes)} GiB allocated"
+
+
+def fits_text(p: Prediction) -> str:
+    if not p.fits:
+        return "no"
+    if p.tight:
+        safe = {None: "", 0: ", at any batch"}.get(p.max_safe_batch, f"; a batch of {p.max_safe_batch or 0:,} has room")
+        return f"tight: it may run out of memory{safe}"
+    if not p.max_batch or not p.max_safe_batch:
+        return "yes"
+    return f"yes, up to a batch of {p.max_safe_batch:,}" + f" (tight up to {p.max_batch:,})" * (
+        p.max_batch > p.max_safe_batch
+    )
 
 
 def throughput_text(p: Prediction) -> str:

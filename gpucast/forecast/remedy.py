@@ -8,6 +8,7 @@ import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -17,6 +18,7 @@ from gpucast.forecast.prediction import Prediction
 from gpucast.forecast.request import Request
 from gpucast.forecast.step_forecaster import Forecast, StepForecaster
 from gpucast.graph.ir import Graph
+from gpucast.graph.transforms.context import context_degrees
 from gpucast.graph.transforms.tensor import tensor_degrees
 from gpucast.schema import Affects, keywords_of
 from gpucast.workload import MAX_GPUS, STRATEGIES, Strategy, Workload
@@ -29,7 +31,7 @@ Keywords = dict[str, Any]
 Answer = TypeVar("Answer", Prediction, "GenerationPrediction")
 
 _IN_BLOCK = re.compile(r"(^|\.)\d+\.")  # a layer within a member of a list
-_NAMED_IN_TURN: tuple[Affects, ...] = ("mesh", "graph", "rewrite", "batch", "passes")
+_NAMED_IN_TURN: tuple[Affects, ...] = ("mesh", "state", "graph", "rewrite", "batch", "passes")
 _LORA_RANK = 16
 _MOST_TENSOR_GPUS = 8
 # Times the GPUs that the model's state needs. Beyond that it is the activations that do not fit.
@@ -65,12 +67,12 @@ def remedied_forecast(forecaster: StepForecaster, request: Request) -> Forecast:
 
 def remedies(forecaster: "StepForecaster | GenerationForecaster", request: Request) -> list[Remedy]:
     """The cheapest change that keeps the result. If that takes more GPUs, also the mildest one that takes none."""
-    search = (
-        _StepSearch(forecaster, request)
-        if isinstance(forecaster, StepForecaster)
-        else _GenerationSearch(forecaster, request)
-    )
+    if not isinstance(forecaster, StepForecaster):
+        return _found_by(_GenerationSearch(forecaster, request))
+    return _found_by(_StepSearch(forecaster, request, True)) or _found_by(_StepSearch(forecaster, request, False))
 
+
+def _found_by(search: "_StepSearch | _GenerationSearch") -> list[Remedy]:
     def first(changes: Iterator[Keywords], same_result: bool = True) -> list[Remedy]:
         found = next(filter(None, map(search.best_with, changes)), None)
         return [found._replace(same_result=found.same_result and same_result)] if found else []
@@ -104,13 +106,14 @@ class _GenerationSearch:
 
 
 class _StepSearch:
-    def __init__(self, forecaster: StepForecaster, request: Request) -> None:
+    def __init__(self, forecaster: StepForecaster, request: Request, not_tight: bool) -> None:
         self.forecaster, self.request, self.workload = forecaster, request, request.workload
+        self.not_tight, self.fits = not_tight, partial(forecaster.fits, not_tight=not_tight)
         self.graph = forecaster.graph(request)
         self.has_blocks = _has_blocks(self.graph)
         self.trains, self.samples = self.workload.mode == "train", _samples(self.workload)
-        parts = forecaster.footprint(request._replace(workload=self.workload.on_one_gpu())).parts_bytes
-        self.state_bytes = parts["weights"] + parts["optimizer"] + parts["gradients"]
+        parts = forecaster.parts_on_one_gpu(request)
+        self.state_bytes = parts["weight"] + parts["optimizer"] + parts["gradient"]
 
     def same_gpus(self) -> Iterator[Keywords]:
         if self._has_room(self.state_bytes, self.workload.gpus):
@@ -171,7 +174,7 @@ class _StepSearch:
                 best, p = max(pairs, key=lambda pair: pair[1].samples_per_s)
                 rate = f"{figure_text(p.tokens_per_s or p.samples_per_s)} {'tokens' if p.tokens_per_s else 'samples'}/s"
                 outcome = f"{p.peak_allocated_bytes / 2**30:,.1f} GiB allocated, {rate}"
-                outcome += f", {p.samples_per_step:,} samples per step" * adds_samples
+                outcome += f", {p.samples_per_step:,} samples per step" * adds_samples + ", tight" * p.tight
                 return Remedy(self._changes(best), outcome, same_result=not adds_samples)
         return None
 
@@ -193,6 +196,10 @@ class _StepSearch:
         if self.trains and self.has_blocks:
             yield (dear := {"recompute": "full"})
         yield from (dear | each for each in tensor)
+        if self.trains:
+            left = gpus // (mesh.tensor * mesh.pipeline)
+            sizes = context_degrees(self.graph, left)
+            yield from (dear | {"context_parallel": size} for size in sizes if size > mesh.context)
 
     def _cheap_changes(self) -> Iterator[Keywords]:
         sharded = len(self.workload.division.sharded)
@@ -210,7 +217,7 @@ class _StepSearch:
             if "strategy" in keywords and varied.workload.mesh.shard == 1:
                 return []
             if not self.trains and not self.request.global_batch:
-                batch = min(self.forecaster.max_batch(varied) or 1, workload.batch)
+                batch = min(self.forecaster.max_batch(varied, self.not_tight) or 1, workload.batch)
                 sizes = [varied.varied(batch=batch)]
             else:
                 sizes = varied.in_micro_batches(
@@ -219,9 +226,9 @@ class _StepSearch:
         except GpucastError:
             return []
         sizes = [each for each in sizes if each.workload.batch <= workload.batch]
-        if not sizes or not self.forecaster.fits(sizes[0]):
-            return [each for each in sizes[1:][-1:] if self.forecaster.fits(each)]
-        return list(itertools.takewhile(self.forecaster.fits, sizes))[-1:]
+        if not sizes or not self.fits(sizes[0]):
+            return [each for each in sizes[1:][-1:] if self.fits(each)]
+        return list(itertools.takewhile(self.fits, sizes))[-1:]
 
     def _changes(self, request: Request) -> Keywords:
         old, new = self.workload, request.workload

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gpucast.errors import GpucastError
+from gpucast.frameworks import FRAMEWORKS
 from gpucast.generation import Generation
 from gpucast.graph.quantisation import SIXTEEN_BITS
 from gpucast.hardware.catalogue import find_device
@@ -199,6 +200,20 @@ def check_agreement(workload: Workload) -> None:
         raise GpucastError(
             f"weights {workload.weights} contradicts precision {workload.precision}. Give precision {workload.weights}."
         )
+    if workload.virtual_stages > 1 and mesh.pipeline == 1:
+        raise GpucastError("virtual_stages interleaves a pipeline, so it needs pipeline_parallel.")
+    if workload.framework_name not in workload.able_frameworks:
+        raise GpucastError(_why_not_its_framework(workload))
+
+
+def _why_not_its_framework(workload: Workload) -> str:
+    lacking = {
+        name: " or ".join(filter(each.lacks.__contains__, workload.features)) for name, each in FRAMEWORKS.items()
+    }
+    if able := workload.able_frameworks:
+        name = workload.framework_name
+        return f"The framework {name} cannot run {lacking[name]}. Give framework {' or '.join(able)}, which can."
+    return f"No framework runs all of this: {'; '.join(f'{name} has no {what}' for name, what in lacking.items())}."
 
 
 def layer_names(given: Any) -> tuple[str, ...]:

@@ -19,11 +19,14 @@ from gpucast.forecast.prices import price_per_hour, read_prices
 from gpucast.forecast.request import Hardware, Request, check_agreement, find_hardware, make_request
 from gpucast.forecast.traced_model import MODEL_KEYWORDS, Model, TracedModel
 from gpucast.forecast.utilisation import peak_ms
+from gpucast.frameworks import FRAMEWORKS
 from gpucast.gnn.encode import encode
 from gpucast.gnn.setting import Setting
 from gpucast.graph.backend import Backend
-from gpucast.graph.ir import Affine, Graph, per_graph
+from gpucast.graph.ir import ROUTING_WARNING, Affine, Graph, Role, per_graph
 from gpucast.graph.times import LIMITS, StepTime
+from gpucast.graph.transforms.experts import routed_experts
+from gpucast.graph.transforms.fp8 import fp8_linears
 from gpucast.graph.transforms.quantise import (
     formats_text,
     quantise_weights,
@@ -31,7 +34,8 @@ from gpucast.graph.transforms.quantise import (
     step_quantisation,
 )
 from gpucast.parallel.coverage import parallel_warnings
-from gpucast.parallel.partition import outline
+from gpucast.parallel.launch import Job, launch_text
+from gpucast.parallel.partition import most_stages, outline
 from gpucast.parallel.rank import ParallelStep
 from gpucast.predictor.checkpoint import load_checkpoint
 from gpucast.predictor.intervals import by_answer, step_ranges
@@ -81,13 +85,18 @@ class StepForecaster:
         return [each.prediction for each in self.forecast(requests)]
 
     def largest(self, requests: Sequence[Request], choice: Choice) -> list[Request]:
-        """Each with the largest batch that fits, or within a global batch the largest micro-batch."""
-        return [
-            next(filter(self.fits, each.in_micro_batches(each.global_batch)[::-1]), each)
-            if each.global_batch
-            else each.varied(batch=self.max_batch(each) or each.workload.batch)
-            for each in requests
-        ]
+        """Each with the largest batch that fits, or within a global batch the largest micro-batch.
+
+        That is a tight one only where every one is.
+        """
+        return list(map(self._largest, requests))
+
+    def _largest(self, request: Request) -> Request:
+        if not request.global_batch:
+            batch = self.max_batch(request, not_tight=True) or self.max_batch(request)
+            return request.varied(batch=batch or request.workload.batch)
+        sizes = request.in_micro_batches(request.global_batch)[::-1]
+        return next((each for not_tight in (True, False) for each in sizes if self.fits(each, not_tight)), request)
 
     def forecast(self, requests: Sequence[Request]) -> list[Forecast]:
         """Answer requests that have passed `check`, all in one batched pass of the network."""
@@ -111,28 +120,44 @@ class StepForecaster:
         check_agreement(workload := request.workload)
         captured = self._capture(request)
         check_step(captured.graph, request.device, workload)
+        if FRAMEWORKS[workload.framework_name].needs_tokens and not captured.graph.seq_len:
+            raise GpucastError(
+                f"The framework {workload.framework_name} runs language models, and {self.traced.name} takes no token "
+                "ids. Give framework torch."
+            )
         if request.is_largest and captured.graph.only_batch is not None:
             raise GpucastError(f"{self.traced.name} is traced one batch at a time, so give numbers, not max.")
         if request.feed.tokens and not captured.graph.seq_len:
             raise GpucastError(f"{self.traced.name} takes no token ids, so give samples in place of tokens.")
         return captured
 
-    def fits(self, request: Request) -> bool:
+    def fits(self, request: Request, not_tight: bool = False) -> bool:
         """False too if the model cannot be run this way. It needs no times, and so is much quicker than a forecast."""
         try:
-            return self.footprint(request).fits
+            return self.needed_bytes(request, not_tight) <= request.device.usable_memory_bytes
         except GpucastError:
             return False
 
+    def needed_bytes(self, request: Request, not_tight: bool = False) -> int:
+        """The memory with which the step fits, or with which it is not tight either."""
+        footprints = self.check(request).footprints
+        return (footprints.most_needed_bytes if not_tight else footprints.needed_bytes)(
+            request.device, request.workload
+        )
+
     def footprint(self, request: Request) -> Footprint:
         return self.check(request).footprints.at(request.device, request.workload)
+
+    def parts_on_one_gpu(self, request: Request) -> dict[Role, int]:
+        """What one GPU would allocate for a replica's work, whether or not its framework can run on one."""
+        return self._capture(request).footprints.peak(request.workload.on_one_gpu()).by_role
 
     def graph(self, request: Request) -> Graph:
         """The whole model's, as it was traced."""
         return self._capture(request).graph
 
-    def max_batch(self, request: Request) -> int | None:
-        return self._capture(request).footprints.max_batch(request.device, request.workload)
+    def max_batch(self, request: Request, not_tight: bool = False) -> int | None:
+        return self._capture(request).footprints.max_batch(request.device, request.workload, not_tight)
 
     def _capture(self, request: Request) -> _Captured:
         key = request.workload, _backend_of(request.device, attention=self.traced.recipe.attention)
@@ -156,8 +181,11 @@ class StepForecaster:
 
         footprint = captured.footprints.at(device, workload)
         max_batch = captured.footprints.max_batch(device, workload)
-        warnings = [] if footprint.fits else [_does_not_fit(request, footprint, max_batch)]
-        warnings += [*captured.graph.warnings, *self._thin(rank).warnings(step)]
+        max_safe_batch = max_batch and captured.footprints.max_batch(device, workload, not_tight=True)
+        warnings = [] if footprint.fits else [_does_not_fit(request, footprint, max_safe_batch, max_batch)]
+        # Expert parallelism prices what uneven routing costs.
+        warnings += [text for text in captured.graph.warnings if text != ROUTING_WARNING or workload.mesh.expert == 1]
+        warnings += self._thin(rank).warnings(step)
         warnings += parallel_warnings(predictor.schedule.measured, captured.graph, device, workload)
         warnings += scope_warnings(predictor.scope, device, workload, captured.graph, step)
         warnings += node_warnings(request)
@@ -169,6 +197,7 @@ class StepForecaster:
         graph, recipe = captured.graph, self.traced.recipe
         quantisation, runtime = step_quantisation(graph, workload, device)
         as_run = quantise_weights(graph, quantisation, runtime) if quantisation else graph
+        as_run = fp8_linears(as_run) if workload.numerics.fp8_linears else as_run
         busy_ms = peak_ms(as_run, device, workload.numerics, workload.batch) * samples / workload.batch / workload.gpus
         settings = changed_keywords(recipe) | changed_keywords(workload)
         if graph.eager_attention:
@@ -189,6 +218,7 @@ class StepForecaster:
             precision=workload.precision,
             **hardware_fields(request),
             strategy=workload.strategy,
+            framework=workload.framework_name,
             model_class=captured.graph.model_class or None,
             size=graph.size or (None if seq_len else recipe.size),
             seq_len=seq_len or (None if graph.size else recipe.seq_len),
@@ -207,12 +237,16 @@ class StepForecaster:
             parameters=captured.graph.parameters,
             peak_allocated_bytes=footprint.allocated_bytes,
             peak_device_bytes=footprint.device_bytes,
+            peak_device_range_bytes=footprint.device_range_bytes,
             memory_bytes=footprint.parts_bytes,
             fits=footprint.fits,
+            tight=footprint.tight,
             max_batch=max_batch,
+            max_safe_batch=max_safe_batch,
             price_per_hour=price,
             cost_per_million_samples=per_s and per_s * 1e6 / samples_per_s,
             cost_per_epoch=per_s and epoch_s and per_s * epoch_s,
+            launch=_launch(graph, workload, settings.get("attention")) if workload.mode == "train" else None,
             calibrated=predictor.is_calibrated(device),
             warnings=warnings,
         )
@@ -257,8 +291,15 @@ def _as_run(request: Request, captured: _Captured) -> Request:
     return request.varied(compile=True) if captured.graph.compiled else request
 
 
-def _does_not_fit(request: Request, footprint: Footprint, max_batch: int | None) -> str:
-    advice = {None: "", 0: " No batch fits."}.get(max_batch, f" The largest batch that fits is {max_batch}.")
+def _launch(graph: Graph, workload: Workload, attention: str | None) -> str:
+    blocks = most_stages(graph) if workload.mesh.pipeline > 1 else 1
+    return launch_text(Job(workload, blocks, graph.seq_len, attention, routed_experts(graph).count > 0))
+
+
+def _does_not_fit(request: Request, footprint: Footprint, max_safe_batch: int | None, max_batch: int | None) -> str:
+    advice = {None: "", 0: " No batch fits."}.get(max_batch, f" The largest batch that fits is {max_batch}")
+    if max_batch:
+        advice += "." if max_safe_batch == max_batch else ", which is tight."
     return (
         f"Does not fit: it needs {footprint.device_bytes / 2**30:,.1f} GiB, and the {request.device.name} has "
         f"{request.device.usable_memory_bytes / 2**30:,.1f} GiB.{advice}"

@@ -43,6 +43,8 @@ Layout = Literal["contiguous", "channels_last", "strided", "broadcast"]
 ConvGradient = Literal["none", "input", "weight"]  # which gradient a backward convolution computes
 Role = Literal["weight", "gradient", "optimizer", "input", "activation", "autocast", "temporary"]
 
+ROUTING_WARNING = "Tokens are assumed to be routed evenly over the experts."
+
 Result = TypeVar("Result")
 
 _ITSELF = object()  # stands for a result that is the graph, which would otherwise keep it alive for ever

@@ -14,6 +14,7 @@ from gpucast.parallel.axes import AXES, AXIS_FACTORS, active_axes
 from gpucast.parallel.collectives import (
     OPERATION_FACTORS,
     RING_FACTORS,
+    TUNED,
     ArrayColumns,
     Ring,
     RingCost,
@@ -25,6 +26,7 @@ from gpucast.parallel.head import HEAD_FACTORS, HEAD_LAYOUT, Efficiency, scaling
 from gpucast.parallel.rank import ParallelStep, RankStep
 from gpucast.parallel.work import KINDS, WHEN, WorkColumns, step_works
 from gpucast.weights import Weights, initial_weights
+from gpucast.workload import Timing, Workload
 
 # Layers differ, so transfers begin to show somewhat before they outlast the kernels beside them.
 _OVERHANG_POWER = 6
@@ -32,11 +34,12 @@ _PASS_PHASES = ("forward", "backward")
 
 
 def _of_kernels(prior: float, source_spread: float, system_spread: float) -> Factor:
-    return Factor(prior, 0, {"source-kernels": source_spread, "system-kernels": system_spread})
+    spreads = {"source-kernels": source_spread, "system-kernels": system_spread, "framework": source_spread / 2}
+    return Factor(prior, 0, spreads | {TUNED: 2 * source_spread})
 
 
 # A source on which the network has not trained has no terms in it, and gets these in their place. They have no typical
-# value to learn, so a user's kernels take the network's times.
+# value to learn, so a user's kernels take the network's times, unless a framework is named.
 KERNEL_FACTORS = {
     "matmul_factor": _of_kernels(1, 0.06, 0.02),
     "attention_factor": _of_kernels(1, 0.15, 0.075),
@@ -61,11 +64,19 @@ _TIMING_FACTORS = {
 FACTORS = RING_FACTORS | OPERATION_FACTORS | AXIS_FACTORS | HEAD_FACTORS | KERNEL_FACTORS | _TIMING_FACTORS
 
 
-def origins_of(source: str, system: str, in_network: bool) -> Origins:
-    """Return the origins of a measured step. `in_network` says whether the network has terms for its source."""
+def origins_of(
+    workload: Workload, timing: Timing, source: str = "", system: str = "", in_network: bool = True
+) -> Origins:
+    """Return the origins of a step. `in_network` says whether the network has terms for its source, if it has one."""
     names = [f"source/{source}", f"system/{source}/{system}"]
     names += [f"source-kernels/{source}", f"system-kernels/{source}/{system}"] * (not in_network)
-    return tuple(names) if source else ()
+    frameworks = [f"framework/{workload.framework}"] * has_framework_terms(workload)
+    return *frameworks, *[TUNED] * timing.tuned, *(names if source else ())
+
+
+def has_framework_terms(workload: Workload) -> bool:
+    """The typical values are those of PyTorch's own, and the terms of the others were all learned in training."""
+    return workload.framework not in (None, "torch") and workload.mode == "train"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,7 +107,9 @@ class Schedule:
     def _is_the_networks(self, step: RankStep) -> bool:
         """Return whether the schedule has nothing to add, as for one GPU or for replicas in inference."""
         workload, timing = step.workload, step.timing
-        if timing.early_attention or timing.ratios_only or any(axis.label(workload) for axis in active_axes(workload)):
+        if timing.early_attention or timing.ratios_only or has_framework_terms(workload):
+            return False
+        if any(axis.label(workload) for axis in active_axes(workload)):
             return False
         return not any(name.startswith("source-kernels/") and name in self.factors.terms for name in step.origins)
 

@@ -27,6 +27,7 @@ class Reasons(NamedTuple):
     training: float = 0.0
     experts: float = 0.0
     quantised: float = 0.0
+    offloaded: float = 0.0
     crowded: float = 0.0  # other requests' prefills, waves, or a wait for room
     unknown_system: float = 0.0
     unknown_host_bound: float = 0.0
@@ -72,6 +73,7 @@ WEIGHTS = {
     "training": _weight(0.06),
     "experts": _weight(0.25),
     "quantised": _weight(0.15),
+    "offloaded": _weight(0.5),  # hosts differ in their memory's bandwidth, and no run was measured
     "crowded": _weight(0.2, {_FIRST_TOKEN: 0.7}),
     "unknown_system": _weight(0.06, generated=0.08),
     "unknown_host_bound": _weight(0.4),

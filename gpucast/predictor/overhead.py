@@ -37,6 +37,11 @@ class Overhead:
     amd_context_bytes: float = 2.0**31
     # On AMD, models with convolutions leave this multiple of their peak in the allocator's cache.
     amd_cache_factor: float = 0.8
+    # One step in twenty needs more than `needed_bytes` by so many bytes, and by this share of what is freed and reused.
+    margin_bytes: float = 2.0**30
+    margin_share: float = 0.15
+    # With room to spare, one in twenty shows more than that again by this share of what is freed and reused.
+    cache_margin_share: float = 0.3
 
     def needed_bytes(self, peak: Peak, device: Device) -> int:
         """Return the bytes that decide whether a step fits."""
@@ -46,6 +51,22 @@ class Overhead:
         """Return what `nvidia-smi` shows. It is above the GPU's memory only where `needed_bytes` is."""
         unpressed_bytes = round(self.unpressed_bytes(MemoryUse.of(peak, device, convolves)))
         return max(self.needed_bytes(peak, device), min(unpressed_bytes, device.usable_memory_bytes))
+
+    def most_needed_bytes(self, peak: Peak, device: Device) -> int:
+        """Return the bytes with which a step is unlikely to run out of memory."""
+        return self.needed_bytes(peak, device) + round(self.margin_of(MemoryUse.of(peak, device)))
+
+    def most_device_bytes(self, peak: Peak, device: Device, convolves: bool) -> int:
+        """Return the upper end of `device_bytes`. It is above the GPU's memory only where `most_needed_bytes` is."""
+        unpressed_bytes = round(self.most_unpressed_bytes(MemoryUse.of(peak, device, convolves)))
+        return max(self.most_needed_bytes(peak, device), min(unpressed_bytes, device.usable_memory_bytes))
+
+    def margin_of(self, use: MemoryUse) -> float:
+        return self.margin_bytes + self.margin_share * (use.allocated_bytes - use.resident_bytes)
+
+    def most_unpressed_bytes(self, use: MemoryUse) -> float:
+        cached_bytes = self.cache_margin_share * (use.allocated_bytes - use.resident_bytes + use.amd_convolving_bytes)
+        return self.unpressed_bytes(use) + self.margin_of(use) + cached_bytes
 
     def unpressed_bytes(self, use: MemoryUse) -> float:
         """Return what `nvidia-smi` would show if the GPU had room for all that the allocator caches."""

@@ -9,7 +9,7 @@ from gpucast.gnn.ensemble import Ensemble
 from gpucast.gnn.setting import Setting
 from gpucast.hardware.device import Device
 from gpucast.hardware.links import find_link, find_network
-from gpucast.parallel.schedule import Schedule
+from gpucast.parallel.schedule import Schedule, has_framework_terms
 from gpucast.predictor.intervals import KNOWN_SOURCE, UNKNOWN_SOURCE, WEIGHTS, Reasons, Uncertainty
 from gpucast.predictor.overhead import Overhead
 from gpucast.predictor.scope import Scope
@@ -46,6 +46,12 @@ def route(device: Device, workload: Workload) -> str:
     return f"{find_link(workload.link, device).name}/{network}"
 
 
+def runs_in_framework(workload: Workload) -> bool:
+    """Return whether the step takes more than a plain loop or DDP, and so has the intervals of a divided step."""
+    mesh = workload.mesh
+    return mesh.replicas < workload.gpus or max(mesh.shard, mesh.expert) > 1 or has_framework_terms(workload)
+
+
 def step_calibration_origin(device_name: str) -> str:
     return f"calibration/{device_name}"
 
@@ -80,7 +86,12 @@ class Predictor:
         return replace(device, name=device.given_name) if is_served else device
 
     def uncertainty(
-        self, setting: Setting, host_share: float, communication_share: float = 0.0, known_source: bool = False
+        self,
+        setting: Setting,
+        host_share: float,
+        communication_share: float = 0.0,
+        known_source: bool = False,
+        has_experts: bool = False,
     ) -> Uncertainty:
         """Describe what decides a step's interval.
 
@@ -89,10 +100,11 @@ class Predictor:
             host_share: The part of the step that waits for the host.
             communication_share: The part of the step that is exposed communication.
             known_source: Whether the schedule has terms for the setting's source.
+            has_experts: Whether the model is a mixture of experts.
         """
         device, workload, mesh = setting.device, setting.workload, setting.workload.mesh
         is_split = mesh.replicas < workload.gpus
-        is_divided = is_split or mesh.shard > 1
+        is_divided = runs_in_framework(workload)
         unknown_system = self.ensemble.vocabulary.system_number(setting) == 0
         host_bound, communication = host_share**0.5, max(communication_share, 0.0) ** 0.5
         reasons = Reasons(
@@ -100,6 +112,9 @@ class Predictor:
             communication=communication,
             split_in_cluster=communication * (is_split and workload.nodes > 1),
             compiled=workload.compile,
+            experts=has_experts and workload.mode == "train",
+            quantised=workload.mode == "train" and bool(workload.weights or workload.numerics.fp8_linears),
+            offloaded=mesh.offload > 1,
             # The weights of a divided step come from training runs on hosts that the network has not met, and so
             # hold these two reasons already.
             training=workload.mode == "train" and not is_divided,

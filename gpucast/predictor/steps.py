@@ -13,12 +13,13 @@ from gpucast.gnn.ensemble import Ensemble
 from gpucast.gnn.setting import Setting
 from gpucast.graph.ir import Graph, per_graph
 from gpucast.graph.times import StepTime
+from gpucast.graph.transforms.experts import routed_experts
 from gpucast.graph.transforms.quantise import check_groups, step_quantisation
 from gpucast.hardware.device import Device
 from gpucast.hardware.links import find_link, find_network
 from gpucast.parallel.axes import check_axes, rank_graph
 from gpucast.parallel.rank import ParallelStep, RankStep
-from gpucast.parallel.schedule import origins_of
+from gpucast.parallel.schedule import has_framework_terms, origins_of
 from gpucast.predictor.intervals import Uncertainty
 from gpucast.predictor.predictor import Predictor
 from gpucast.workload import Workload
@@ -59,6 +60,7 @@ def needs_graph(setting: Setting) -> bool:
     workload, timing = setting.workload, setting.timing
     return (
         workload.gpus > 1
+        or has_framework_terms(workload)
         or workload.fused_kernels
         or workload.numerics.fp8_linears
         or workload.offload != "none"
@@ -110,7 +112,8 @@ def finished_step(predictor: Predictor, setting: Setting, step: RankStep, whole:
         transfers_ms = {axis: ms * (1 + extra_ms / exposed_ms) for axis, ms in whole.transfers_ms.items()}
         whole = replace(whole, latency_ms=whole.latency_ms + extra_ms, transfers_ms=transfers_ms)
     share, known_source = (exposed_ms + extra_ms) / whole.latency_ms, predictor.schedule.knows(setting.source)
-    uncertainty = predictor.uncertainty(setting, whole.host_share, share, known_source)
+    has_experts = bool(step.graph and routed_experts(step.graph).count)
+    uncertainty = predictor.uncertainty(setting, whole.host_share, share, known_source, has_experts)
     return TimedStep(step.time, whole, uncertainty, step.graph)
 
 
@@ -136,7 +139,7 @@ def rank_steps(ensemble: Ensemble, questions: Sequence[Question]) -> list[RankSt
             time = time.mixed(next(times), workload.batch % count / count)
         elif count > 1 and graph and graph.only_batch:
             time = time.part(1 / count)
-        origins = origins_of(source, system, source in ensemble.vocabulary.sources)
+        origins = origins_of(workload, timing, source, system, source in ensemble.vocabulary.sources)
         steps.append(RankStep(graph, device, workload, time, timing, origins))  # type: ignore[arg-type]
     return steps
 

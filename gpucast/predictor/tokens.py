@@ -25,6 +25,7 @@ from gpucast.predictor.part_times import COLUMNS, call_times, node_setting
 from gpucast.predictor.predictor import Predictor
 from gpucast.serving.caveats import check_lengths, generation_warnings
 from gpucast.serving.engines import VLLM_V1, is_before
+from gpucast.serving.flow import Flow, flow_of
 from gpucast.serving.head import (
     GenerationHead,
     GenerationTimes,
@@ -38,7 +39,6 @@ from gpucast.serving.memory import GenerationMemory, Room, generation_memory
 from gpucast.serving.model import GenerativeModel
 from gpucast.serving.plan import Plan, Step, mean_context, plan_generation, requests_of_replica
 from gpucast.serving.rank import Rank
-from gpucast.serving.flow import Flow, flow_of
 from gpucast.serving.timeline import Timeline
 from gpucast.workload import Timing, Workload
 

@@ -114,7 +114,7 @@ def _memory(prediction: Prediction, device: Device) -> Markup:
     with new_figure() as figure:
         axes = figure.subplots()
         bars = axes.barh([*parts, "total"], [*sizes, sizes.sum()], left=[*(sizes.cumsum() - sizes), 0], color="C0")
-        bars[-1].set_color("C2" if prediction.fits else "C3")
+        bars[-1].set_color("C1" if prediction.tight else "C2" if prediction.fits else "C3")
         axes.bar_label(bars, fmt="{:,.2f}", padding=3)
         usable = device.usable_memory_bytes / _GIB
         if usable < 3 * sizes.sum():  # further out, the line would squeeze the bars

@@ -56,7 +56,7 @@ def sweep_csv(sweep: Table) -> str:
     def flat(row: Row) -> Row:
         cells: Row = {}
         for name, value in row.items():
-            if name.endswith("_range_ms"):
+            if "_range_" in name:
                 cells[name.replace("range", "low")], cells[name.replace("range", "high")] = value or (None, None)
             elif name == "settings":
                 cells[name] = keywords_text(value or {})
@@ -101,7 +101,7 @@ def rows_table(rows: Sequence[Row], settings: list[str], numbers: Sequence[str])
             [
                 *("-" if (value := _asked(row, name)) in (None, "") else value_text(value) for name in varied),
                 *("-" if row[name] is None else _FORMATS.get(name, figure_text)(row[name]) for name in numbers),
-                *(_VERDICTS[name](row[name]) for name in verdicts),
+                *("tight" if name == "fits" and row.get("tight") else _VERDICTS[name](row[name]) for name in verdicts),
                 note_numbers(row, notes, *[ABOVE_LINEAR] * above_linear),
             ]
         )

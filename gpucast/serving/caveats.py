@@ -3,9 +3,9 @@
 from gpucast.errors import GpucastError
 from gpucast.generation import Generation
 from gpucast.hardware.device import Device
+from gpucast.serving.flow import Flow
 from gpucast.serving.head import GenerationHead
 from gpucast.serving.memory import GenerationMemory
-from gpucast.serving.flow import Flow
 from gpucast.serving.plan import requests_of_replica
 from gpucast.serving.rank import Rank, ServedRank, TokenStep
 from gpucast.workload import Workload

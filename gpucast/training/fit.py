@@ -1,7 +1,7 @@
 """From measurements to a predictor: first the one-device networks, then what stands on them."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,8 +18,10 @@ from gpucast.gnn.ensemble import Ensemble
 from gpucast.gnn.network import Network
 from gpucast.gnn.setting import Setting
 from gpucast.gnn.vocabulary import Vocabulary
+from gpucast.parallel.schedule import Schedule
+from gpucast.parallel.schedule import origins_of as step_origins
 from gpucast.predictor.intervals import DIVIDED, origins_of, step_output
-from gpucast.predictor.predictor import Predictor
+from gpucast.predictor.predictor import Predictor, runs_in_framework
 from gpucast.predictor.scope import Scope, style
 from gpucast.predictor.steps import finished_step
 from gpucast.training.corpus import Corpus
@@ -27,11 +29,14 @@ from gpucast.training.intervals import fit_intervals
 from gpucast.training.network import train_network
 from gpucast.training.pool import run_all
 from gpucast.training.sampling import row_weights
-from gpucast.training.schedule import Case, balanced, fit_schedule, is_divided, schedule_cases
+from gpucast.training.schedule import Case, balanced, fit_schedule, schedule_cases
 from gpucast.training.scoring import answer_rows
 
 # Sources count alike towards the intervals, since a user's case is no likelier to resemble the largest.
 _INTERVAL_BALANCE = 0.0
+# The intervals of divided steps take a further fit of the schedule for each fold of sources, so those fits are short.
+_SOURCE_FOLDS = 3
+_HELD_OUT_ITERATIONS = 60
 
 
 def fit_networks(corpus: Corpus, runs: dict[str, tuple[Run, Config]], folder: Path) -> dict[str, Predictor]:
@@ -77,10 +82,16 @@ def with_schedule(predictor: Predictor, cases: Sequence[Case], run: Run | None =
     """
     config = predictor.config
     tables = [row for row in load_collectives(config.data) if not (run and run.holds_out(row.device))]
-    predictor = replace(predictor, schedule=fit_schedule(cases, tables, config.seed, predictor.schedule))
+    start = predictor.schedule
+    predictor = replace(predictor, schedule=fit_schedule(cases, tables, config.seed, start))
     timed = [case for case in cases if case.row.latency_ms and not case.row.timing.ratios_only]
     unseen = [case for case in timed if case.row.source not in predictor.ensemble.vocabulary.sources]
-    return _with_divided_intervals(replace(predictor, scope=_widened(predictor.scope, unseen)), timed)
+
+    def without(sources: Collection[str]) -> Schedule:
+        others = [case for case in cases if case.row.source not in sources]
+        return fit_schedule(others, tables, config.seed, start, _HELD_OUT_ITERATIONS)
+
+    return _with_divided_intervals(replace(predictor, scope=_widened(predictor.scope, unseen)), timed, without)
 
 
 def with_intervals(predictor: Predictor, corpus: Corpus, indices: np.ndarray) -> Predictor:
@@ -100,16 +111,27 @@ def with_intervals(predictor: Predictor, corpus: Corpus, indices: np.ndarray) ->
     return replace(predictor, intervals=intervals)
 
 
-def _with_divided_intervals(predictor: Predictor, cases: Sequence[Case]) -> Predictor:
-    """Each divided run counts once as it was fitted, and once as a user's would, without the terms of its source."""
-    divided = [case for case in cases if is_divided(case.row) and subset_of(case.row) not in BUSY_SUBSETS]
+def _with_divided_intervals(
+    predictor: Predictor, cases: Sequence[Case], without: Callable[[Collection[str]], Schedule]
+) -> Predictor:
+    """Each divided run counts once as it was fitted, and once as a user's would: by a fit `without` its source."""
+    divided = [
+        case for case in cases if runs_in_framework(case.row.workload) and subset_of(case.row) not in BUSY_SUBSETS
+    ]
     sample, weights = balanced(divided, predictor.config.seed)
     if not sample:
         return predictor
-    settings = [Setting.of(case.row) for case in sample]
-    settings += [each._replace(source="", system="") for each in settings]
-    steps = [case.step for case in sample] + [case.step._replace(origins=()) for case in sample]
+    settings, steps = [Setting.of(case.row) for case in sample], [case.step for case in sample]
     timed = list(map(partial(finished_step, predictor), settings, steps, predictor.schedule.time(steps)))
+    timed *= 2
+    sources = sorted({case.row.source for case in sample})
+    for fold in filter(None, (sources[first::_SOURCE_FOLDS] for first in range(_SOURCE_FOLDS))):
+        schedule = without(fold) if len(sources) > 1 else predictor.schedule
+        own = [index for index, case in enumerate(sample) if case.row.source in fold]
+        asked = [steps[i]._replace(origins=step_origins(steps[i].workload, steps[i].timing)) for i in own]
+        for index, step, whole in zip(own, asked, schedule.time(asked), strict=True):
+            stranger = settings[index]._replace(source="", system="")
+            timed[len(sample) + index] = finished_step(predictor, stranger, step, whole)
     measured_ms = np.array([case.row.latency_ms for case in sample] * 2, float)
     errors = np.log([each.whole.latency_ms for each in timed] / measured_ms)
     uncertainties = [each.uncertainty for each in timed]

@@ -24,6 +24,7 @@ from gpucast.parallel.head import HEAD_LAYOUT
 from gpucast.parallel.rank import RankStep
 from gpucast.parallel.schedule import FACTORS, Schedule, rank_kernels, timeline
 from gpucast.parallel.work import StepWork, WorkColumns, step_works
+from gpucast.predictor.predictor import runs_in_framework
 from gpucast.predictor.steps import rank_steps
 from gpucast.training import tensors
 from gpucast.training.corpus import Corpus
@@ -171,7 +172,9 @@ def _runs_loss(cases: Sequence[Case], row_weights: np.ndarray, subsets: list[str
     """
     columns = to_tensors(WorkColumns.of([case.work for case in cases]))
     is_paired = [
-        bool(case.single_ms) and case.row.workload.accumulate == 1 < case.row.workload.gpus and not is_divided(case.row)
+        bool(case.single_ms)
+        and case.row.workload.accumulate == 1 < case.row.workload.gpus
+        and not runs_in_framework(case.row.workload)
         for case in cases
     ]
     table = np.array([(case.row.latency_ms, case.single_ms or 1) for case in cases], float)
@@ -188,12 +191,6 @@ def _runs_loss(cases: Sequence[Case], row_weights: np.ndarray, subsets: list[str
         return weights @ (student(errors / scale, _ERROR_FREEDOM) + scale.log() + harness)
 
     return loss
-
-
-def is_divided(row: Measurement) -> bool:
-    """Return whether the run's GPUs each hold only a part of the model or of its state."""
-    mesh = row.workload.mesh
-    return mesh.replicate * mesh.threads < row.workload.gpus or max(mesh.context, mesh.expert) > 1
 
 
 def _tables_loss(rows: Sequence[CollectiveTiming]) -> Callable[..., Tensor]:

@@ -6,10 +6,10 @@ from gpucast.capture.ops.calls import dtype_name
 from gpucast.capture.ops.optimizer import optimizer_launches, state_bytes
 from gpucast.capture.trace.meta_copy import MetaCopy
 from gpucast.capture.trace.tracer import Tracer
-from gpucast.capture.trace.values import ROUTING_WARNING, Buffer
+from gpucast.capture.trace.values import Buffer
 from gpucast.errors import GpucastError
 from gpucast.graph.backend import Choices
-from gpucast.graph.ir import Affine, Gradient, Graph, Kernel, Node, Storage
+from gpucast.graph.ir import ROUTING_WARNING, Affine, Gradient, Graph, Kernel, Node, Storage
 from gpucast.workload import Workload
 
 _GROUPED_MATMUL = "aten._grouped_mm"

@@ -16,7 +16,7 @@ from gpucast.capture.trace.example import Example
 from gpucast.capture.trace.on_cpu import run_on_cpu
 from gpucast.capture.trace.structural_copy import tensors_in
 from gpucast.capture.trace.undisturbed import Draws
-from gpucast.graph.ir import Role
+from gpucast.graph.ir import ROUTING_WARNING, Role
 
 MAX_REAL_BYTES = 4 * 2**30
 MAX_REAL_FLOPS = 2 * 10**12
@@ -30,7 +30,6 @@ RANDOM_WARNING = (
     "The model reads values that depend on weights or inputs which it was not given, so random ones stood in."
 )
 TOO_LARGE_WARNING = "The model reads values that are too costly to compute on the CPU, so random ones stood in."
-ROUTING_WARNING = "Tokens are assumed to be routed evenly over the experts."
 
 aten = torch.ops.aten
 _ROUTERS = {aten.topk.default, aten.argmax.default, aten.max.dim}

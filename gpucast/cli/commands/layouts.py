@@ -22,6 +22,9 @@ _OWN_HELP = {
     "recompute": "What to recompute. Default: as little as fits.",
     "tensor_parallel": "The tensor degrees to try. Default: all within a node.",
     "pipeline_parallel": "The numbers of stages to try. Default: all.",
+    "expert_parallel": "The expert degrees to try. Default: 1, the GPUs of a node, and as many as can be.",
+    "context_parallel": "The context degrees to try. Default: those that leave each GPU 4,096 tokens or more.",
+    "virtual_stages": "The runs of layers on each GPU of a pipeline to try. Default: 1, and 4 or else 2.",
     "sequence_parallel": "Try tensor parallelism only with sequence parallelism.",
 }
 _FLAGS = [replace(each, help=_OWN_HELP.get(each.name, each.help)) for each in KEYWORDS if each.name not in DERIVED]

@@ -6,6 +6,15 @@ from typing import Any
 from gpucast.graph.ir import Affine, Collective, Gemm, Graph, Kernel, Operand, per_graph, total
 from gpucast.workload import ContextExchange
 
+# Below this many tokens on each GPU, attention is too short to hide its exchanges, and other axes do better.
+_LEAST_TOKENS = 4096
+
+
+def context_degrees(graph: Graph, gpus: int) -> list[int]:
+    """Return the degrees that are worth trying on so many GPUs: the powers of two that leave each a long share."""
+    sizes = (2**power for power in range(gpus.bit_length()))
+    return [size for size in sizes if size == 1 or (gpus % size == 0 and (graph.seq_len or 0) >= size * _LEAST_TOKENS)]
+
 
 @per_graph
 def split_context(graph: Graph, ranks: int, exchange: ContextExchange) -> Graph:
