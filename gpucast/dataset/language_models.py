@@ -46,7 +46,7 @@ def training_workload(
     global_batch: int,
     gpus: int,
     gpus_per_node: int = 8,
-    link: str = "nvlink",
+    link: str | None = "nvlink",
     network: str | None = None,
     **keywords: Any,
 ) -> Workload:

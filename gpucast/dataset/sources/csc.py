@@ -12,7 +12,7 @@ from gpucast.workload import PrecisionName, Timing, Workload
 _BATCH = 32
 _PRECISIONS: dict[str, PrecisionName] = {"DDP, synthetic": "fp32", "DDP, synthetic, fp16": "amp-fp16"}
 # The GPU, their number in a node, and the network. The file gives none of these, so they are recalled.
-_CLUSTERS = {
+CLUSTERS = {
     "puhti": ("V100-SXM2-32GB", 4, "infiniband-200g"),
     "mahti": ("A100-SXM4-40GB", 4, "infiniband-400g"),
     "lumi": ("MI250X-GCD", 8, "infiniband-800g"),
@@ -20,17 +20,21 @@ _CLUSTERS = {
 _GRADIENTS_KEPT_SINCE = "2023-09"
 
 
-def read(files: list[PinnedFile]) -> Iterator[Measurement | LeftOut]:
+def results(files: list[PinnedFile]) -> Iterator[list[str]]:
+    """Each run's benchmark, framework, cluster, GPUs, date and samples per second."""
     (file,) = files
     for line in file.path.read_text("utf-8").splitlines():
         cells = [cell.strip() for cell in line.split("|")[1:-1]]
-        if len(cells) != 6 or cells[2] not in _CLUSTERS:
-            continue
-        benchmark, framework, cluster, gpus, date, rate = cells
+        if len(cells) == 6 and cells[2] in CLUSTERS:
+            yield cells
+
+
+def read(files: list[PinnedFile]) -> Iterator[Measurement | LeftOut]:
+    for benchmark, framework, cluster, gpus, date, rate in results(files):
         if benchmark not in _PRECISIONS:
             yield LeftOut("it reads image files, or runs another framework or model")
             continue
-        gpu, gpus_per_node, network = _CLUSTERS[cluster]
+        gpu, gpus_per_node, network = CLUSTERS[cluster]
         version = framework.removeprefix("PyTorch ").partition("+")[0]
         yield Measurement(
             source=SOURCE.name,

@@ -1,4 +1,4 @@
-"""IBM's fms-acceleration: full tuning, LoRA and QLoRA by transformers' Trainer on one or two GPUs, with their memory."""
+"""IBM's fms-acceleration: full tuning, LoRA and QLoRA by transformers' Trainer on 1 or 2 GPUs, with their memory."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -111,17 +111,10 @@ def _precision(row: dict[str, str]) -> str:
     is_sharded, is_autocast = row["num_gpus"] != "1", row.get(half, "").lower() == "true"
     if row["framework_config"] == "baseline-peft-bnb" and not is_sharded:
         return f"amp-{half}"  # its norms were widened to float32, and with them all that lies between the matmuls
-    # Under autocast, float32 adapters compute in 16 bits. And FSDP widened the trained weights to float32: 16 bytes a
-    # parameter stayed resident.
-    return f"mixed-{half}" if is_autocast and (is_sharded or row["peft_method"] == "lora") else half
+    # With autocast on, FSDP widened the trained weights to float32: 16 bytes a parameter stayed resident.
+    return f"mixed-{half}" if is_autocast and is_sharded else half
 
 
 SOURCE = Source(
-    name="fms",
-    repositories=(
-        "foundation-model-stack/fms-acceleration:*gb.csv",
-        "foundation-model-stack/fms-acceleration:*granite.csv",
-    ),
-    read=read,
-    holds="language-training",
+    name="fms", repositories=("foundation-model-stack/fms-acceleration",), read=read, holds="language-training"
 )

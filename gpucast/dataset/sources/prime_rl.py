@@ -1,4 +1,4 @@
-"""Prime Intellect's prime-rl: Qwen3, dense and with experts, at long contexts, compiled, in full and with LoRA, on 1 or 8 GPUs."""
+"""Prime Intellect's prime-rl: dense and sparse Qwen3 at long contexts, compiled, in full and with LoRA."""
 
 import json
 from dataclasses import replace

@@ -15,9 +15,9 @@ from gpucast.models.architectures import find_architecture
 from gpucast.workload import Timing
 
 _LENGTHS, _PASSES, _RANK = (256, 512, 1024, 2048, 4096, 8192), 8, 64
-# The peft of that time kept its adapters in the model's 16 bits. The scripts run float16 through DeepSpeed.
+# The project's scripts run float16, which GPTQ needs, through DeepSpeed even on one GPU.
 _METHODS: dict[str, dict[str, Any] | LeftOut] = {
-    "LoRA": {"framework": "transformers", "precision": "mixed-bf16"},
+    "LoRA": {"framework": "transformers", "precision": "bf16"},
     "Q-LoRA": {"framework": "deepspeed", "precision": "mixed-fp16", "weights": "gptq"},
     "LoRA + Deepspeed Zero3": {"framework": "deepspeed", "precision": "mixed-bf16", "strategy": "zero3"},
     "LoRA (emb)": LeftOut("the embedding and the head were trained beside the adapters"),

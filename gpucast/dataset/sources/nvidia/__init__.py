@@ -1,4 +1,4 @@
-"""NVIDIA's tables of training speed, with experts, long contexts and FP8, on 1 to 2,304 GPUs from the H100 to the GB300.
+"""NVIDIA's tables of training speed, with experts, long contexts and FP8, on GPUs from the H100 to the GB300.
 
 They are one vendor's best runs of related code, so they count as one source, and every row is marked as tuned.
 """

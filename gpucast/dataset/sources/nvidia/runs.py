@@ -16,7 +16,6 @@ from gpucast.workload import Timing
 UNKNOWN_ADAPTERS = LeftOut("the adapters' rank and layers are not stated")
 UNKNOWN_MODEL = LeftOut("the model is a hybrid or has sparse attention, and its sizes are not given")
 
-# Megatron's names for its kernels and its sharded optimizer. TransformerEngine takes cuDNN's attention on these GPUs.
 _MEGATRON = {"framework": "megatron", "strategy": "zero1", "optimizer": "adamw-fused", "fused_kernels": True}
 
 
@@ -108,7 +107,7 @@ def tuned_run(
             **_MEGATRON | settings | keywords,
         ),
         device=device,
-        timing=Timing(tuned=True, even_stages=True, even_routing=even_routing and has_experts(recipe)),
+        timing=Timing(tuned=True, even_routing=even_routing and has_experts(recipe)),
         latency_ms=step_ms,
     )
 
