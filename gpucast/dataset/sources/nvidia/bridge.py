@@ -53,6 +53,8 @@ def _result(release: str, row: dict[str, str]) -> Measurement | LeftOut:
     if any("gpt-oss-note" in cell for cell in row.values()):
         return LeftOut("its authors mark it as a known regression")
     gpu, gpus, seq_len = row["System"].removeprefix("DGX-"), int(row["#-GPUs"]), int(row["Sequence Length"])
+    if row["EP"].isdigit() and int(row["EP"]) * int(row["PP"]) > gpus:
+        return LeftOut("its degrees need more GPUs than it had")
     return tuned_run(
         f"bridge-{release}",
         recipe_of(_MODELS[row["Model"]], seq_len),
