@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn, optim
 
+from gpucast.capture.prepare import autocast_dtype
 from gpucast.capture.trace.structural_copy import tensors_in
 from gpucast.capture.trace.training import training_loss
 from gpucast.errors import GpucastError
@@ -96,8 +97,8 @@ class ModelStep:
         )
 
     def _autocast(self) -> Any:
-        dtype = self._workload.numerics.autocast
-        return torch.autocast(self._devices[0].type, getattr(torch, dtype)) if dtype else nullcontext()
+        dtype = autocast_dtype(self._workload)
+        return torch.autocast(self._devices[0].type, dtype) if dtype else nullcontext()
 
     def _forward_and_backward(self, mark: Mark) -> None:
         with self._loss_by_shares():

@@ -9,7 +9,7 @@ from torch import nn
 from gpucast.capture.prepare.flash import fuse_attention
 from gpucast.capture.prepare.layers import transformers_models
 from gpucast.capture.prepare.lora import add_adapters
-from gpucast.capture.prepare.recompute import recompute_attention, recompute_blocks
+from gpucast.capture.prepare.recompute import recompute_attention, recompute_blocks, recomputes_blocks
 from gpucast.graph.backend import ATTENTION_LIBRARIES, FLASH_LIBRARIES
 from gpucast.workload import Precision, Workload
 
@@ -39,7 +39,19 @@ def prepare(module: nn.Module, workload: Workload, attention: str = "fused", own
         return []
     # peft trains adapters in float32 whatever the model's dtype. Over master weights, it is the masters that are so.
     adapters = getattr(torch, numerics.weights) if training and numerics.master else torch.float32
-    return add_adapters(module, workload.lora, workload.lora_targets, adapters)
+    keeps_activations = training and workload.recompute != "full" and not recomputes_blocks(module)
+    return add_adapters(module, workload.lora, workload.lora_targets, adapters, keeps_activations)
+
+
+def autocast_dtype(workload: Workload) -> torch.dtype | None:
+    """The dtype of the autocast that the forward pass runs under, if any.
+
+    Float32 adapters on a 16-bit model are trained under one, as by the Trainer's bf16 flag. Without it, their matmuls
+    and the sums with their results would be float32 too, which takes a quarter longer.
+    """
+    numerics = workload.numerics
+    has_wide_adapters = workload.lora and workload.mode == "train" and numerics.is_16_bit and not numerics.master
+    return getattr(torch, numerics.arithmetic) if numerics.autocast or has_wide_adapters else None
 
 
 def step_dtype(dtype: torch.dtype, numerics: Precision, own_dtypes: bool, is_input: bool) -> torch.dtype:

@@ -14,10 +14,20 @@ NEEDS_PEFT = "LoRA needs peft: pip install 'gpucast[transformers]'."
 _ALL_LINEAR = "all-linear"
 # What the experts' layers were called before transformers stacked them. peft maps these to the stacks.
 _EXPERT_LAYERS = ("gate", "gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")
+_COPIED_EXPERTS = (
+    "peft adds the experts' adapters to a copy of their weights, and each block keeps its copy for the backward pass. "
+    "The copies count as activations. To avoid them, set recompute to full, or name only attention's layers in "
+    "lora_targets."
+)
 
 
-def add_adapters(module: nn.Module, rank: int, targets: Sequence[str], dtype: torch.dtype) -> list[str]:
-    """Freeze `module`, give its `targets` adapters of `dtype`, and return what to warn about."""
+def add_adapters(
+    module: nn.Module, rank: int, targets: Sequence[str], dtype: torch.dtype, keeps_activations: bool
+) -> list[str]:
+    """Freeze `module`, give its `targets` adapters of `dtype`, and return what to warn about.
+
+    `keeps_activations` says whether every block's activations wait for a backward pass.
+    """
     try:
         import peft
     except ImportError as error:
@@ -44,7 +54,9 @@ def add_adapters(module: nn.Module, rank: int, targets: Sequence[str], dtype: to
     adapters = {path: weight for path, weight in module.named_parameters() if weight.requires_grad}
     for weight in adapters.values():
         weight.data = weight.data.to(dtype)
-    if stacks and not targets and not any(".experts." in path for path in adapters):
+    if stacks and any(".experts." in path for path in adapters):
+        return [_COPIED_EXPERTS] if keeps_activations else []
+    if stacks and not targets:
         names = ",".join(dict.fromkeys(path.rpartition(".")[2] for path in stacks))
         return [f"By default peft gives this model's experts no adapters. To adapt them, give lora_targets {names}."]
     return []

@@ -13,6 +13,7 @@ from torch import nn
 from gpucast.capture.blame import describe_error, location
 from gpucast.capture.ops import torch_private
 from gpucast.capture.ops.calls import Scale
+from gpucast.capture.prepare import autocast_dtype
 from gpucast.capture.prepare.flash import fuse_attention, has_eager_attention, noting_windows
 from gpucast.capture.prepare.recompute import recomputes_blocks
 from gpucast.capture.trace.assemble import assemble
@@ -126,7 +127,7 @@ class Trace:
     @contextlib.contextmanager
     def running(self, call_module: Callable[..., Any]) -> Iterator[Callable[[], Any]]:
         """Set up the trace and yield its forward pass. `call_module` replaces the call of every module."""
-        tracer, copy, autocast = self.tracer, self.copy, self._workload.numerics.autocast
+        tracer, copy = self.tracer, self.copy
         with (
             self._naming_the_cause(),
             shielded(tracer.draws),
@@ -149,7 +150,7 @@ class Trace:
                 stack.enter_context(torch.autograd.set_detect_anomaly(False))
             stack.enter_context(torch.jit.optimized_execution(False))
             stack.enter_context(torch.set_grad_enabled(self._training))
-            stack.enter_context(as_cuda(tracer, getattr(torch, autocast) if autocast else None))
+            stack.enter_context(as_cuda(tracer, autocast_dtype(self._workload)))
             patches = {
                 torch_private.MODULE_CALL: call_module,
                 torch_private.checkpoint_start(): tracer.start_checkpoint,
