@@ -151,6 +151,36 @@ def test_lora_trains_only_float32_adapters_on_the_blocks_linear_layers():
     assert [kernel.phase for kernel in frozen if kernel.kind == "matmul"] == ["forward", "backward"]
 
 
+@pytest.mark.parametrize(("mode", "dtypes"), [("train", {"bfloat16"}), ("infer", {"float32"})])
+def test_float32_adapters_on_a_16_bit_model_are_trained_under_autocast(mode, dtypes):
+    graph = llama(lora=4, precision="bf16", mode=mode)
+    kernels = [graph.kernels[node.kernel] for node in graph.nodes if ".lora_" in node.module]
+    assert {kernel.dtype for kernel in kernels if kernel.kind == "matmul"} == dtypes
+
+
+def test_adapters_on_experts_keep_a_copy_of_the_experts_as_real_peft_does():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 64, "moe_intermediate_size": 48, "num_experts": 32, "num_experts_per_tok": 2, "head_dim": 16}
+    model = transformers.Qwen3MoeForCausalLM(transformers.Qwen3MoeConfig(**sizes, num_hidden_layers=2, vocab_size=50))
+    ids, workload = torch.zeros(1, 2, dtype=torch.long), Workload(mode="train", lora=2)
+    graph = capture_module(model, ids, None, workload)
+    if not any(".experts." in each.parameter for each in graph.gradients):
+        pytest.skip("This peft gives the experts no adapters.")
+    prepare(model, workload)
+    weights, saved = {each.untyped_storage().data_ptr() for each in model.parameters()}, {}
+
+    def note(tensor):
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        _held = model(ids)
+    expert_bytes = 2 * 32 * 3 * 64 * 48 * 4
+    real_bytes = sum(size_bytes for address, size_bytes in saved.items() if address not in weights)
+    assert real_bytes > expert_bytes and any("copy of their weights" in each for each in graph.warnings)
+    assert saved_bytes(graph) == pytest.approx(real_bytes, rel=0.1)
+
+
 def test_under_mixed_precision_only_the_adapters_have_masters():
     graph = llama(lora=4, lora_targets=("q_proj", "self_attn.v_proj"), precision="mixed-bf16", recompute="full")
     adapters = LAYERS * 2 * 4 * 2 * HIDDEN

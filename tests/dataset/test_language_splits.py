@@ -84,5 +84,20 @@ def test_the_playbooks_large_runs_are_a_subset_of_their_own(gpus, tensor, subset
     assert subset_of(row("playbook", 1, gpus=gpus, tensor_parallel=tensor)) == subset
 
 
+@pytest.mark.parametrize(
+    ("fields", "keywords", "subset"),
+    [
+        ({}, {}, "nvidia"),
+        ({}, {"precision": "mixed-fp8"}, "fp8"),
+        ({}, {"precision": "mixed-fp8", "context_parallel": 2}, "context"),
+        ({"num_experts_per_tok": 2}, {"precision": "mixed-fp8", "context_parallel": 2}, "experts"),
+        ({"num_experts_per_tok": 2}, {"lora": 8, "weights": "gptq"}, "qlora"),
+        ({"quantization_config": {"load_in_4bit": True}}, {"lora": 8}, "qlora"),
+    ],
+)
+def test_a_run_counts_in_the_first_kind_of_training_that_it_is_of(fields, keywords, subset):
+    assert subset_of(row("nvidia", 1, config=json.dumps(fields), mode="train", gpus=2, **keywords)) == subset
+
+
 def test_no_rows_give_no_runs():
     assert language_runs("llm-source", []) == language_runs("generation-gpu", GENERATION[:1]) == []
