@@ -9,8 +9,11 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 
-def tracked_peak(make_model, blocks_of, loss_of, shape, gpus, passes=1):
-    """The bytes by kind at the peak of a second step, in bf16 over float32 shards, with multi-tensor AdamW."""
+def tracked_peak(make_model, blocks_of, loss_of, shape, gpus, passes=1, no_sync=False):
+    """The bytes by kind at the peak of a second step, in bf16 over float32 shards, with multi-tensor AdamW.
+
+    With `no_sync`, only the last pass reduces its gradients, as under transformers' Trainer.
+    """
     dist.init_process_group("fake", rank=0, world_size=gpus, store=FakeStore())
     try:
         mesh = init_device_mesh("cpu", (gpus,))
@@ -26,7 +29,8 @@ def tracked_peak(make_model, blocks_of, loss_of, shape, gpus, passes=1):
             tracker = FSDPMemTracker(model, optimizer)
             tracker.track_inputs((tokens,))
             with tracker:
-                for _ in range(passes):
+                for number in range(passes):
+                    model.set_requires_gradient_sync(number == passes - 1 or not no_sync)
                     loss_of(model, tokens).backward()
                     tracker.reset_mod_stats()
                 optimizer.step()

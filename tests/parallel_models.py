@@ -74,3 +74,9 @@ def random_schedule(seed):
     weights = {name: values + random.normal(size=values.shape) for name, values in Schedule().weights.items()}
     term = {name: factor.spread and random.normal() for name, factor in FACTORS.items()}
     return Schedule(factors=Factors(FACTORS, {TYPICAL: term}), weights=weights)
+
+
+# Without any loss or overhead.
+IDEAL = schedule_with(
+    {name: 1 if name.endswith(("_factor", "slowdown", "_growth", "_wait")) else 1e-9 for name in FACTORS}
+)

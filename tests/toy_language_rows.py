@@ -7,7 +7,8 @@ from gpucast.dataset.language_models import decoder_recipe, training_workload
 from gpucast.dataset.measurement import Measurement
 from gpucast.generation import Generation
 from gpucast.hardware.catalogue import find_device
-from gpucast.leaderboard.language import LanguageRows, corpus_with_failures
+from gpucast.leaderboard.language import LanguageRows
+from gpucast.training.corpus import corpus_with_failures
 from gpucast.workload import Workload
 
 SEQ_LEN, VOCABULARY = 64, 256

@@ -9,13 +9,13 @@ from gpucast.dataset.load import load_generation, load_language_training, load_m
 from gpucast.dataset.measurement import Measurement
 from gpucast.errors import GpucastError
 from gpucast.leaderboard.details import detailed_cases, records_memory
-from gpucast.leaderboard.language import LanguageRows, corpus_with_failures, generation_answer, memory_answer
+from gpucast.leaderboard.language import LanguageRows, generation_answer, memory_answer
 from gpucast.leaderboard.methods import OURS
 from gpucast.leaderboard.scores import CHECKPOINT_SPLIT, SplitResult
 from gpucast.leaderboard.store import merged
 from gpucast.leaderboard.tasks import network_answer
 from gpucast.predictor.predictor import Predictor
-from gpucast.training.corpus import Corpus, Progress
+from gpucast.training.corpus import Corpus, Progress, corpus_with_failures
 from gpucast.training.generation_head import generation_cases, generation_questions
 
 

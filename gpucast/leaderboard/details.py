@@ -26,7 +26,8 @@ class Detail(NamedTuple):
 SCORED_OUTPUTS = {name: output for name, output in OUTPUTS.items() if output.score}
 DETAILS = {output.score: Detail(name, f"Error of the {output.title}") for name, output in SCORED_OUTPUTS.items()} | {
     "ran": Detail("fits", "Runs that ran, but are said not to fit", " of those runs"),
-    "oom": Detail("fits", "Runs that ran out of memory, but are said to fit", " of those runs"),
+    "tight": Detail("fits", "Runs that ran, but are said to be tight", " of those runs"),
+    "oom": Detail("fits", "Runs that ran out of memory, but are said to fit and not to be tight", " of those runs"),
     "best-layout": Detail("value", "How much slower the layout ranked first ran than the best one measured", " slower"),
 }
 
@@ -78,19 +79,20 @@ def records_memory(row: Measurement) -> bool:
     return row.status == "oom" or row.peak_allocated_bytes is not None
 
 
-def wrong_share(cases: pd.DataFrame, predicted: pd.DataFrame) -> float:
-    """Return the percentage of these cases for which the verdict on whether they fit is wrong."""
-    return 100 * float((predicted["fits"] != cases["fits"]).mean())
+def wrong_share(detail: str, predicted: pd.DataFrame) -> float:
+    """Return the percentage of these cases whose verdict on memory is the one that `DETAILS` describes."""
+    fits, tight = predicted["fits"] == 1, predicted["tight"] == 1
+    return 100 * float({"ran": ~fits, "tight": tight, "oom": fits & ~tight}[detail].mean())
 
 
 def layout_scores(cases: pd.DataFrame, predicted: pd.DataFrame) -> list[float]:
     """Return the count of contests, and the mean, the median and the share within 10% of what the chosen layouts lost.
 
-    As `gpucast layouts` does, a method ranks first the quickest of the layouts that it says will fit. Where
-    several tie, their mean counts, since a source may list its best layout first.
+    As `gpucast layouts` does, a method ranks first the quickest of the layouts that it says will fit, and not tightly.
+    Where several tie, their mean counts, since a source may list its best layout first.
     """
     layouts = (
-        cases.assign(predicted=predicted["value"], refused=predicted["fits"] == 0)
+        cases.assign(predicted=predicted["value"], refused=2 * (predicted["fits"] == 0) + (predicted["tight"] == 1))
         .groupby(["contest", "layout"], as_index=False)[["value", "predicted", "refused"]]
         .mean()  # a layout may have been measured twice
     )
@@ -101,7 +103,7 @@ def layout_scores(cases: pd.DataFrame, predicted: pd.DataFrame) -> list[float]:
 
 
 def _subsets(row: Measurement, contest: int) -> list[str]:
-    verdicts = ["oom" if row.status == "oom" else "ran", *["best-layout"] * (contest >= 0)]
+    verdicts = [*(["oom"] if row.status == "oom" else ["ran", "tight"]), *["best-layout"] * (contest >= 0)]
     return with_details(["all-rows", subset_of(row), *generation_subsets(row)], row, *verdicts)
 
 

@@ -21,7 +21,7 @@ from gpucast.leaderboard.tasks import Task, blinded, checked_times, network_answ
 from gpucast.leaderboard.training_baselines import training_table
 from gpucast.predictor.predictor import Predictor
 from gpucast.serving.head import TIMES
-from gpucast.training.corpus import Corpus, Progress, build_corpus
+from gpucast.training.corpus import Corpus, Progress, corpus_with_failures
 from gpucast.training.fit import with_held_out_schedule, with_schedule
 from gpucast.training.generation_head import (
     GenerationCases,
@@ -30,7 +30,7 @@ from gpucast.training.generation_head import (
     generation_questions,
     with_generation,
 )
-from gpucast.training.overhead import fit_overhead, memory_cases
+from gpucast.training.overhead import fit_overhead, margin_cases, memory_cases, with_margins
 from gpucast.training.schedule import schedule_cases
 
 _MEMORY = "peak_allocated_bytes", "fits"
@@ -65,14 +65,6 @@ def load_language(config: Config, splits: Sequence[str], progress: Progress | No
     return LanguageRows(training, generation, left_out + training.left_out)
 
 
-def corpus_with_failures(rows: Sequence[Measurement], workers: int = 1, progress: Progress | None = None) -> Corpus:
-    """Build a corpus that also keeps the runs that ran out of memory, after the others."""
-    ran = build_corpus([row for row in rows if row.status != "oom"], workers, progress)
-    failed = build_corpus([replace(row, status="ok") for row in rows if row.status == "oom"], workers, progress)
-    kept = [replace(row, status="oom", latency_ms=None) for row in failed.rows]
-    return Corpus(ran.rows + kept, ran.graphs + failed.graphs, ran.left_out + failed.left_out)
-
-
 def run_head_tasks(
     corpus: Corpus, language: LanguageRows, task: Task, config: Config, keys: dict[HeadRun, str]
 ) -> None:
@@ -82,10 +74,12 @@ def run_head_tasks(
     measured = corpus.take([*task.run.train, *task.run.validation])
     predictor = replace(predictor, overhead=fit_overhead(memory_cases(measured)))
     if task.split in LLM_SPLITS:
-        cases, memory = schedule_cases(predictor.ensemble, training), memory_answer(predictor, training)
+        cases, memory = schedule_cases(predictor.ensemble, training), margin_cases(training)
         for run, key in keys.items():
             fitted = with_schedule(predictor, others + [cases[index] for index in run.train], task.run)
-            sizes = {name: values[run.test] for name, values in memory.items()}
+            tested = {id(training.rows[index]) for index in run.test}
+            overhead = with_margins(fitted.overhead, [case for case in memory if id(case.row) not in tested])
+            sizes = memory_answer(replace(fitted, overhead=overhead), training.take(run.test))
             save_answer(key, network_answer(fitted, training, run.test) | sizes)
         return
     known = training.where(lambda row: may_be_fitted(row) and not task.run.holds_out(row.device))
@@ -103,7 +97,8 @@ def memory_answer(predictor: Predictor, corpus: Corpus) -> Answer:
         if (graph, row.timing) not in footprints:
             footprints[graph, row.timing] = Footprints(corpus.full_graph(index), predictor, row.timing)
         found.append(footprints[graph, row.timing].at(row.device, row.workload))
-    return dict(zip(_MEMORY, np.reshape([(each.allocated_bytes, each.fits) for each in found], (-1, 2)).T, strict=True))
+    table = np.reshape([(each.allocated_bytes, each.fits, each.tight) for each in found], (-1, 3))
+    return dict(zip((*_MEMORY, "tight"), table.T, strict=True))
 
 
 def generation_answer(predictor: Predictor, cases: GenerationCases) -> Answer:

@@ -42,7 +42,7 @@ class SplitResult:
         """Tabulate a method's answers. `value` is what the split ranks by, and `X:low` and `X:high` bound column X."""
         cases, by_run = self.cases, self.cases.groupby("run").indices
         answer = merged(len(cases), [(by_run[run], own) for run, own in self.answers[method].items()])
-        table = pd.DataFrame({name: answer.get(name, np.nan) for name in (*OUTPUTS, "fits")}, cases.index)
+        table = pd.DataFrame({name: answer.get(name, np.nan) for name in (*OUTPUTS, "fits", "tight")}, cases.index)
         for name in OUTPUTS:
             table[_ends(name)] = answer.get(range_name(name), np.nan)
         # Which time is scored follows from which were measured, and from none of their values.
@@ -192,7 +192,7 @@ def _figures(cases: pd.DataFrame, predicted: pd.DataFrame, subset: str, rows: np
         return [answered, *[math.nan] * len(SCORES)]
     quantity = _quantity(subset)
     if quantity == "fits":
-        return [answered, wrong_share(cases.iloc[rows], predicted.iloc[rows]), *[math.nan] * (len(SCORES) - 1)]
+        return [answered, wrong_share(detail_of(subset), predicted.iloc[rows]), *[math.nan] * (len(SCORES) - 1)]
     if detail_of(subset) == "best-layout":
         return [*layout_scores(cases.iloc[rows], predicted.iloc[rows]), math.nan, math.nan]
     pair = predicted[quantity].to_numpy()[rows], cases[quantity].to_numpy()[rows]

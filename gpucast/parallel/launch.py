@@ -1,4 +1,4 @@
-"""A training step as each framework's own flags or settings. They give the layout, and neither the model nor the data."""
+"""A training step as each framework's own flags or settings. They give the layout, but not the model or the data."""
 
 import json
 import shlex

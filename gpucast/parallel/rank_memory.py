@@ -171,8 +171,9 @@ class _Stage:
         kept = made.times(self.trained_share * self._share("gradient") * width)
         new = until_ready(self.graph, made.where(self.stages.of_node[made.born] == self.number))
         if framework.accumulates_whole and "gradient" in self.workload.sharded:
-            unsharded = Storages.new("gradient", 0, self.last_pass_node, self.blocks.gradient_bytes)
-            return [unsharded, kept._replace(born=np.full_like(kept.born, self.last_pass_node + 1)), new]
+            # In the last pass each whole sum stays until its new part is added, and then leaves as any gradient does.
+            unsharded = new.with_role("gradient")._replace(born=np.zeros_like(new.born))
+            return [unsharded, kept._replace(born=self.blocks.scattered_after(kept.born)), new]
         if accumulates or not self.gathers_weights or framework.flat_gradients:
             return [kept._replace(born=np.zeros_like(kept.born)), new]
         return [kept._replace(born=self.blocks.scattered_after(kept.born)), new]

@@ -27,7 +27,7 @@ _HEADLINES = (
     ("LLM training: a new model size", "llm-model", "all"),
     ("LLM training: peak memory", "llm-model", "all-rows:memory"),
     ("LLM training: how many runs that ran are said not to fit", "llm-model", "all:ran"),
-    ("LLM training: how many runs that ran out of memory are said to fit", "llm-model", "all-rows:oom"),
+    ("LLM training: how many runs that ran out of memory are said to have room", "llm-model", "all-rows:oom"),
     ("LLM training: the layout ranked first, against the best one measured", "llm-model", "all-rows:best-layout"),
     ("LLM training: a new framework and cluster", "llm-source", "all"),
     ("Generation: a new model", "generation-model", "all"),

@@ -3,7 +3,7 @@
 import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -140,6 +140,14 @@ def build_corpus(rows: Sequence[Measurement], workers: int = 1, progress: Progre
     own = corpus.where(lambda row: row.source not in public)
     check_times(own.rows, own.graphs)
     return corpus
+
+
+def corpus_with_failures(rows: Sequence[Measurement], workers: int = 1, progress: Progress | None = None) -> Corpus:
+    """Build a corpus that also keeps the runs that ran out of memory, after the others."""
+    ran = build_corpus([row for row in rows if row.status != "oom"], workers, progress)
+    failed = build_corpus([replace(row, status="ok") for row in rows if row.status == "oom"], workers, progress)
+    kept = [replace(row, status="oom", latency_ms=None) for row in failed.rows]
+    return Corpus(ran.rows + kept, ran.graphs + failed.graphs, ran.left_out + failed.left_out)
 
 
 def _differ(built: int, reported: int) -> bool:

@@ -1,7 +1,8 @@
-"""Fit the memory overhead to measurements of device memory."""
+"""Fit the memory overhead to measurements of device memory, and its margins to runs that ran out of memory."""
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,12 @@ _MIN_ROWS = 10
 _HUBER = 0.01
 _FITTED = "context_bytes", "spare_share", "amd_context_bytes", "amd_cache_factor"
 _FACTORS = Factors({name: Factor(getattr(Overhead, name), spread=5) for name in _FITTED})
+_MARGINS = "margin_bytes", "margin_share", "cache_margin_share"
+_MARGIN_FACTORS = Factors({name: Factor(getattr(Overhead, name), spread=1) for name in _MARGINS})
+_HIGH_END = 0.95  # the share of the steps that lie below the end of a 90% interval
+_MARGIN_IN_DEVIATIONS = 1.645  # of a normal distribution, for that share
+_MISREPORTED = 0.01  # the share of the runs whose verdict had some other cause, such as a setting that is not stated
+_EFFECTIVE_RUNS = 60  # of one source, whose runs share their errors
 
 
 class MemoryCase(NamedTuple):
@@ -34,9 +41,24 @@ class MemoryCase(NamedTuple):
 
 def memory_cases(corpus: Corpus) -> list[MemoryCase]:
     """Return the rows that give one GPU's device memory."""
-    measured = corpus.where(
-        lambda row: bool(row.peak_device_bytes) and row.workload.gpus == 1 and not row.device.is_cpu
+    return _cases(
+        corpus.where(lambda row: bool(row.peak_device_bytes) and row.workload.gpus == 1 and not row.device.is_cpu)
     )
+
+
+def margin_cases(corpus: Corpus) -> list[MemoryCase]:
+    """Return the rows that give a peak of any kind, or ran out of memory, on any number of GPUs."""
+    return _cases(
+        corpus.where(
+            lambda row: (
+                (row.status == "oom" or bool(_shown_bytes(row, 0) or row.peak_allocated_bytes))
+                and not row.device.is_cpu
+            )
+        )
+    )
+
+
+def _cases(measured: Corpus) -> list[MemoryCase]:
     cases = []
     for index, row in enumerate(measured.rows):
         graph = measured.full_graph(index)
@@ -62,3 +84,44 @@ def fit_overhead(cases: Sequence[MemoryCase]) -> Overhead:
         return weights @ F.smooth_l1_loss(log_bytes, measured_bytes.log(), reduction="none", beta=_HUBER)
 
     return Overhead(**fit(_FACTORS, [()] * len(cases), loss).factors.value_of())
+
+
+def with_margins(overhead: Overhead, cases: Sequence[MemoryCase]) -> Overhead:
+    """Fit the upper end of the interval of device memory. Sources count about alike.
+
+    What a run truly needs is taken to be normal about `needed_bytes`, with the margin as its 95th percentile. Whether
+    it ran says on which side of the GPU's memory that fell. The peaks of the runs that had room to spare then give the
+    95th percentile of what the allocator caches besides.
+    """
+    if len(cases) < _MIN_ROWS:
+        return overhead
+    sizes = Counter(case.row.source for case in cases)
+    rows = [
+        (
+            min(_EFFECTIVE_RUNS / sizes[row.source], 1),
+            row.status == "oom",
+            overhead.needed_bytes(peak, row.device),
+            row.device.usable_memory_bytes,
+            _shown_bytes(row, overhead.context_bytes_on(row.device)),
+        )
+        for row, peak, _ in cases
+    ]
+    weights, failed, needed_bytes, usable_bytes, shown_bytes = torch.tensor(rows, dtype=torch.float64).T
+    uses = [MemoryUse.of(peak, row.device, convolves) for row, peak, convolves in cases]
+    use = MemoryUse(*torch.tensor(uses, dtype=torch.float64).T)  # type: ignore[arg-type]
+    shown_bytes = shown_bytes.minimum(usable_bytes)
+
+    def loss(values: dict[str, Any]) -> torch.Tensor:
+        own = replace(overhead, **values)
+        lack = (needed_bytes - usable_bytes) / own.margin_of(use) * _MARGIN_IN_DEVIATIONS
+        verdicts = -(_MISREPORTED + torch.special.ndtr(lack * (2 * failed - 1))).log()
+        excess = (shown_bytes.clip(min=1) / usable_bytes.clip(max=own.most_unpressed_bytes(use))).log()
+        peaks = (shown_bytes > 0) * torch.maximum(_HIGH_END * excess, (_HIGH_END - 1) * excess) / (1 - _HIGH_END)
+        return weights @ (verdicts + peaks)
+
+    return replace(overhead, **fit(_MARGIN_FACTORS, [()] * len(cases), loss).factors.value_of())
+
+
+def _shown_bytes(row: Measurement, context_bytes: float) -> float:
+    """Return what `nvidia-smi` showed or would have, and 0 if the run does not say."""
+    return row.peak_device_bytes or (row.peak_reserved_bytes + context_bytes if row.peak_reserved_bytes else 0)

@@ -22,10 +22,10 @@ from gpucast.parallel.schedule import Schedule
 from gpucast.predictor.checkpoint import INDEX, load_checkpoint, save_checkpoint
 from gpucast.predictor.predictor import Predictor
 from gpucast.serving.head import GenerationHead
-from gpucast.training.corpus import Corpus, Progress, build_corpus
+from gpucast.training.corpus import Corpus, Progress, build_corpus, corpus_with_failures
 from gpucast.training.fit import fit_networks, with_held_out_schedule, with_schedule
 from gpucast.training.generation_head import generation_cases, with_generation
-from gpucast.training.overhead import fit_overhead, memory_cases
+from gpucast.training.overhead import fit_overhead, margin_cases, memory_cases, with_margins
 from gpucast.training.schedule import schedule_cases
 from gpucast.training.scoring import answer_rows
 from gpucast.training.tracking import errors_by_source
@@ -107,9 +107,11 @@ def _on_networks(stored: Predictor, corpus: Corpus, config: Config) -> Predictor
 
 
 def _with_heads(predictor: Predictor, corpus: Corpus) -> Predictor:
-    """Fit the schedule and the generation head, each to all of its rows, and count the rows."""
+    """Fit the margins of memory, the schedule and the generation head, each to all of its rows, and count the rows."""
     config = predictor.config
-    runs = build_corpus([row for row in load_language_training(config.data) if may_be_fitted(row)], config.workers)
+    language = corpus_with_failures(load_language_training(config.data), config.workers)
+    predictor = replace(predictor, overhead=with_margins(predictor.overhead, margin_cases(language)))
+    runs = language.where(may_be_fitted)
     cases = schedule_cases(
         predictor.ensemble, corpus, (i for i, row in enumerate(corpus.rows) if row.workload.gpus > 1)
     )
@@ -118,7 +120,7 @@ def _with_heads(predictor: Predictor, corpus: Corpus) -> Predictor:
     if runs.rows:
         predictor = with_schedule(predictor, cases + schedule_cases(predictor.ensemble, runs))
     generated = generation_cases(predictor, load_generation(config.data, config.gpu or None))
-    left_out = sorted((corpus.left_out + runs.left_out + generated.left_out).items())
+    left_out = sorted((corpus.left_out + language.left_out + generated.left_out).items())
     rows = [*corpus.rows, *runs.rows, *generated.rows]
     counts = {
         "rows": dict(Counter("operators" if row.is_operator else row.source for row in rows)),

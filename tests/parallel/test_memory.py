@@ -187,10 +187,12 @@ class LanguageModel(nn.Module):
 
 
 @pytest.mark.parametrize("batch", [1, 8])  # the peak is among the gathered blocks, or at the loss
-def test_fsdp_matches_pytorchs_own_tracker(batch):
+@pytest.mark.parametrize(("framework", "passes"), [("torch", 1), ("torch", 2), ("transformers", 2)])
+def test_fsdp_matches_pytorchs_own_tracker(batch, framework, passes):
     tracked_peak = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "fsdp_tracker.py"))["tracked_peak"]
-    tracked = tracked_peak(LanguageModel, lambda model: model.blocks, nn.Module.__call__, (batch, 128), gpus=8)
-    workload = Workload(batch=batch, mode="train", precision="mixed-bf16")
+    loop = {"gpus": 8, "passes": passes, "no_sync": framework == "transformers"}
+    tracked = tracked_peak(LanguageModel, lambda model: model.blocks, nn.Module.__call__, (batch, 128), **loop)
+    workload = Workload(batch=batch, mode="train", precision="mixed-bf16", framework=framework, accumulate=passes)
     with torch.device("meta"):
         graph = graph_of(
             LanguageModel(), torch.zeros(batch, 128, dtype=torch.long), mode="train", precision="mixed-bf16"

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from parallel_models import (
     A100,
     BLOCKS,
+    IDEAL,
     TOKENS,
     WIDTH,
     random_schedule,
@@ -27,7 +28,7 @@ from gpucast.hardware.catalogue import find_device
 from gpucast.parallel.axes import AXES, rank_graph
 from gpucast.parallel.collectives import OPERATIONS, Ring, collective_ms
 from gpucast.parallel.partition import outline
-from gpucast.parallel.schedule import FACTORS, origins_of, timeline
+from gpucast.parallel.schedule import origins_of, timeline
 from gpucast.parallel.work import WorkColumns, step_works
 from gpucast.predictor.checkpoint import load_checkpoint
 from gpucast.predictor.steps import Question, rank_steps
@@ -35,7 +36,6 @@ from gpucast.training import tensors
 from gpucast.training.tensors import to_tensors
 from gpucast.workload import Timing, Workload
 
-IDEAL = schedule_with({name: 1 if name.endswith(("_factor", "slowdown", "_growth")) else 1e-9 for name in FACTORS})
 WEIGHT_BYTES = 4 * 8 * 12_596_224
 STREAM_BYTES = 16 * TOKENS * WIDTH * 4
 # One GPU in each node, on a wire so slow that nothing else counts.
@@ -140,7 +140,7 @@ def test_the_terms_for_kernels_reach_only_a_source_that_the_network_lacks():
     schedule = schedule_with({"matmul_factor": 2, "other_factor": 2}, "source-kernels/theirs", IDEAL)
     schedule = schedule_with({"attention_factor": 2}, "system-kernels/theirs/old", schedule)
     asked = [("theirs", "old", False), ("theirs", "old", True), ("", "", False)]
-    times = [run(schedule, origins=origins_of(*each), mode="infer").latency_ms for each in asked]
+    times = [run(schedule, origins=origins_of(Workload(), Timing(), *each), mode="infer").latency_ms for each in asked]
     plain_ms = timer(transformer("infer"))(16).latency_ms
     assert times == pytest.approx([2 * plain_ms, plain_ms, plain_ms])
 
@@ -217,6 +217,7 @@ def test_numpy_and_torch_agree_and_every_factor_has_a_gradient():
         rank_step(Timing(ratios_only=True, loader=True), gpus=4, link="pcie3"),
         rank_step(Timing(upload="pageable"), gpus=4, strategy="dp"),
         rank_step(gpus=2, strategy="pipeline", mode="infer"),
+        rank_step(offload="weights"),
     ]
     schedule, columns = random_schedule(0), WorkColumns.of(step_works(steps))
     columns.rank["host_share"][:] = 0.5
@@ -227,9 +228,10 @@ def test_numpy_and_torch_agree_and_every_factor_has_a_gradient():
         assert ours == pytest.approx(other.detach().numpy(), rel=1e-3, abs=1e-3)
     gradients = dict(zip(learned, torch.autograd.grad(theirs.latency_ms.sum(), list(learned.values())), strict=True))
     assert all(gradient.isfinite().all() for gradient in gradients.values())
-    # No axis has an all-to-all, threads stay in one node, and this timer's host is too quick to count.
+    # This model has no tokens and no experts, threads stay in one node, and this timer's host is too quick to count.
     idle = {name for name, gradient in gradients.items() if not gradient.any()}
-    assert idle <= {"all_to_all_latency", "all_to_all_excess", "threads_nodes_growth", "host_factor"}
+    idle = {name for name in idle if not name.startswith(("all_to_all", "context", "expert"))}
+    assert idle <= {"threads_nodes_growth", "offload_gpus_growth", "offload_nodes_growth", "host_factor"}
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)

@@ -69,10 +69,10 @@ class Pipeline(Axis):
 
 def _check_interleaving(graph: Graph, workload: Workload) -> None:
     stages, runs, blocks = workload.mesh.pipeline, workload.virtual_stages, most_stages(graph)
-    if stages * runs > blocks:
+    if stages * runs > blocks + 2:  # the embedding and the head may each be a run of their own
         raise GpucastError(
-            f"{stages:,} stages with {runs:,} virtual_stages each need {stages * runs:,} blocks, and this model has "
-            f"{blocks:,}."
+            f"{stages:,} stages with {runs:,} virtual_stages each need {stages * runs:,} layers, and this model has "
+            f"{blocks + 2:,}, with its embedding and its head."
         )
     if (total := workload.pipeline_batches[0] * workload.accumulate) % stages:
         raise GpucastError(
