@@ -9,6 +9,7 @@ from gpucast.frameworks import Framework, FrameworkName
 from gpucast.graph.ir import Graph, Role, element_bytes, per_graph
 from gpucast.graph.lifetimes import Peak, Storages, until_ready
 from gpucast.graph.transforms.compiled import compiled_storages
+from gpucast.graph.transforms.experts import routed_experts
 from gpucast.parallel.axes import active_axes, held_share, rank_graph
 from gpucast.parallel.axis import StageState
 from gpucast.parallel.blocks import Blocks, blocks_of
@@ -188,6 +189,10 @@ class _Stage:
 
     def _passes(self) -> list[Storages]:
         passing, inputs, (count, size) = self.storages.passing, self.storages.inputs, self.workload.pipeline_batches
+        if self.framework.fused_kernels and (experts := routed_experts(self.graph)).count:
+            # The router's weights are applied inside the activation, so an expert's result is not kept beside its input.
+            is_rows = experts.nodes[passing.born] & (passing.per_sample == experts.row_bytes.per_sample)
+            passing = passing.times(np.where(is_rows & passing.has("activation"), 0.5, 1))
         if self.mesh.pipeline == 1:
             return [passing, inputs]
         # A graph that holds for one batch only has the sizes of the whole batch.
