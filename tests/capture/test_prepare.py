@@ -159,7 +159,6 @@ def test_float32_adapters_on_a_16_bit_model_are_trained_under_autocast(mode, dty
 
 
 def test_adapters_on_experts_keep_a_copy_of_the_experts_as_real_peft_does():
-    transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 64, "moe_intermediate_size": 48, "num_experts": 32, "num_experts_per_tok": 2, "head_dim": 16}
     model = transformers.Qwen3MoeForCausalLM(transformers.Qwen3MoeConfig(**sizes, num_hidden_layers=2, vocab_size=50))
     ids, workload = torch.zeros(1, 2, dtype=torch.long), Workload(mode="train", lora=2)
@@ -178,7 +177,7 @@ def test_adapters_on_experts_keep_a_copy_of_the_experts_as_real_peft_does():
     expert_bytes = 2 * 32 * 3 * 64 * 48 * 4
     real_bytes = sum(size_bytes for address, size_bytes in saved.items() if address not in weights)
     assert real_bytes > expert_bytes and any("copy of their weights" in each for each in graph.warnings)
-    assert saved_bytes(graph) == pytest.approx(real_bytes, rel=0.1)
+    assert role_bytes(graph, "activation") == pytest.approx(real_bytes, rel=0.1)
 
 
 def test_under_mixed_precision_only_the_adapters_have_masters():
