@@ -1,4 +1,4 @@
-"""IBM's fms-acceleration: full tuning, LoRA and QLoRA by transformers' Trainer on 1 or 2 GPUs, with their memory."""
+"""IBM's fms-acceleration: full tuning, LoRA and QLoRA by transformers' Trainer on 1 to 4 GPUs, with their memory."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple

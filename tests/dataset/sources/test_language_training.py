@@ -152,8 +152,8 @@ def test_prime_rls_plain_steps(wanted, step_ms, gibibytes):
 
 def test_autocast_gave_sharded_full_tuning_master_weights():
     """Adam's two moments, the weights and the gradients, all in float32, were resident."""
-    rows = select(fms, precision="mixed-bf16")
-    assert {(row.system, row.workload.gpus, row.workload.lora) for row in rows} == {("transformers-4.44", 2, None)}
+    rows = select(fms, precision="mixed-bf16", lora=None)
+    assert {(row.system, row.workload.strategy) for row in rows} == {("transformers-4.44", "fsdp"), ("liger", "fsdp")}
     assert 72_434_657_280 in [row.peak_allocated_bytes for row in rows]
 
 
