@@ -94,16 +94,18 @@ def test_a_bias_on_the_scores_is_refused_by_flash_attn():
         decoder("t5", "flash_attention_2", d_ff=64)
 
 
-@pytest.mark.parametrize(
-    ("gpu", "faster", "least", "most"),
-    # NVIDIA's table has cuDNN at 3.3 times flash-attn 2 on the B200. On Hopper, the tables' best kernels reach about
-    # 600 TFLOP/s, and flash-attn 2 about 350.
-    [("B200", "cudnn", 2.4, 4), ("H100", "flash3", 1.4, 2.1), ("H100", "cudnn", 1.4, 2.1), ("A100", "cudnn", 1, 1)],
-)
-def test_long_attention_gains_what_was_measured_over_flash_attn_2(gpu, faster, least, most):
-    model = Function(lambda _, q: functional.scaled_dot_product_attention(q, q, q, is_causal=True))
-    step = {"args": (torch.empty(1, 32, 16_384, 128, device="meta", requires_grad=True),), "precision": "bf16"}
-    slow, fast = (
-        gpucast.predict(model, gpu=gpu, mode="train", attention=each, **step).latency_ms for each in ("flash2", faster)
-    )
-    assert least <= slow / fast <= most
+@pytest.mark.parametrize(("gpu", "gain_ms"), [("B200", 374.5 - 285.0), ("H200", 500.2 - 423.5)])
+def test_cudnn_saves_a_long_step_what_nvidia_measured(gpu, gain_ms):
+    """NVIDIA's cudnn-frontend timed this step with both kernels. The network never trains on those rows."""
+    pytest.importorskip("transformers")
+    step = {"gpu": gpu, "mode": "train", "precision": "bf16", "seq_len": 16_384}
+    slow, fast = (gpucast.predict("llama-3.2-1b", attention=each, **step).latency_ms for each in ("flash2", "cudnn"))
+    assert slow - fast == pytest.approx(gain_ms, rel=0.35)
+
+
+def test_an_engine_refuses_a_library_and_transformers_takes_one():
+    pytest.importorskip("transformers")
+    with pytest.raises(gpucast.GpucastError, match="chooses its own attention library"):
+        gpucast.predict_generation("qwen3-0.6b", gpu="H100", attention="flash2")
+    answer = gpucast.predict_generation("qwen3-0.6b", gpu="H100", engine="transformers", attention="flash2")
+    assert answer.settings["attention"] == "flash2"
