@@ -101,9 +101,15 @@ def _workload(row: dict[str, str], link: str) -> Workload:
         precision=_precision(row),
         recompute="full",
         lora=rank,
-        lora_targets=tuple(row["target_modules"].split()),
+        lora_targets=_targets(row),
         **_PLUG_INS[row["framework_config"]],
     )
+
+
+def _targets(row: dict[str, str]) -> tuple[str, ...]:
+    """Some runs list the layers of every model, and peft takes those that it finds. Only SantaCoder has c_attn."""
+    is_santacoder = "santacoder" in row["model_name_or_path"]
+    return tuple(name for name in row["target_modules"].split() if (name == "c_attn") == is_santacoder)
 
 
 def _precision(row: dict[str, str]) -> str:

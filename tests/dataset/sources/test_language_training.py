@@ -198,3 +198,8 @@ def test_only_four_of_nvidias_runs_with_experts_had_real_routing():
 
 def test_nvidias_models_train_in_full_width():
     assert not any("quantization_config" in row.recipe.config for row in rows_of(nvidia))
+
+
+def test_each_of_fms_models_names_only_layers_that_it_has():
+    targets = {(row.recipe.model.endswith("gpt_bigcode"), row.workload.lora_targets) for row in select(fms, lora=16)}
+    assert targets == {(True, ("c_attn",)), (False, ("q_proj", "k_proj", "v_proj", "o_proj"))}
