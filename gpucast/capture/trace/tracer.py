@@ -37,6 +37,10 @@ _READERS = {aten._local_scalar_dense.default, aten.equal.default, aten.allclose.
 _CHECKS = {aten._assert_async.default, aten._assert_async.msg, aten._assert_tensor_metadata.default}
 
 
+class TooManyOperators(Refusal):
+    """The step has more than `MAX_OPERATORS`."""
+
+
 class _Known(NamedTuple):
     """What the process has worked out about a call. Most calls repeat, within a model and between models."""
 
@@ -142,7 +146,9 @@ class Tracer(torch_private.DispatchMode):
     def _dispatch(self, func: Any, args: tuple, kwargs: dict) -> Any:
         self._calls += 1
         if self._calls > MAX_OPERATORS:
-            raise Refusal(f"The model launches more than {MAX_OPERATORS:,} operators in one step, which is the limit")
+            raise TooManyOperators(
+                f"The model launches more than {MAX_OPERATORS:,} operators in one step, which is the limit"
+            )
         if len(sys.modules) != self._imported:
             # An import leaves cycles of frames, which reach the model's own and so would keep its tensors alive.
             self._imported = len(sys.modules)
