@@ -86,7 +86,10 @@ def test_a_loop_that_is_too_long_to_trace_names_the_remedy(monkeypatch):
 
 @pytest.mark.parametrize("model_type", MODELS)
 def test_a_users_module_can_keep_its_state_in_a_cache(model_type):
-    config = transformers.AutoConfig.for_model(model_type, **MODELS[model_type])
+    fields = MODELS[model_type]
+    if "layer_types" in fields:  # its cache needs a layer of full attention
+        fields = fields | {"num_hidden_layers": 3, "layer_types": [*fields["layer_types"], "full_attention"]}
+    config = transformers.AutoConfig.for_model(model_type, **fields)
     model, ids = transformers.AutoModel.from_config(config), torch.zeros(2, 8, dtype=torch.long)
     graph = capture_module(model, ids, {"use_cache": True}, Workload(batch=2, fused_kernels=True))
     assert ops_of(graph).count("gpucast.chunked_scan") == 2
@@ -96,5 +99,5 @@ def test_tensor_parallelism_divides_a_scan_by_its_heads():
     def scan_bytes(graph):
         return sum(kernel.read_bytes.at(1) for kernel in kernels_of(graph) if "chunked_scan" in kernel.op)
 
-    graph = graph_of("qwen3_5_text", True)
+    graph = graph_of("qwen3_5_text", True, 24, MODELS["qwen3_5_text"] | {"linear_num_key_heads": 32})
     assert scan_bytes(split_tensors(graph, 2)) == pytest.approx(scan_bytes(graph) / 2, rel=0.02)
