@@ -58,7 +58,7 @@ def _mamba(_: Callable, x: Tensor, dt: Tensor, a: Tensor, *args: Any, **options:
 
 
 # By the name of the fallback, of which each model's file in transformers has a copy.
-_KERNELS = {
+_KERNELS: dict[str, Callable[..., Any]] = {
     "causal_conv1d_fn": _convolution,
     "torch_chunk_gated_delta_rule": _delta_rule,
     "chunk_kimi_delta_attention": _delta_rule,

@@ -16,7 +16,12 @@ from gpucast.workload import Timing
 UNKNOWN_ADAPTERS = LeftOut("the adapters' rank and layers are not stated")
 UNKNOWN_MODEL = LeftOut("the model is a hybrid or has sparse attention, and its sizes are not given")
 
-_MEGATRON = {"framework": "megatron", "strategy": "zero1", "optimizer": "adamw-fused", "fused_kernels": True}
+_MEGATRON: dict[str, Any] = {
+    "framework": "megatron",
+    "strategy": "zero1",
+    "optimizer": "adamw-fused",
+    "fused_kernels": True,
+}
 
 
 def _published(name: str, seq_len: int, **changes: Any) -> Recipe:
@@ -33,7 +38,7 @@ def _gpt(layers: int, hidden: int, heads: int, seq_len: int) -> Recipe:
 
 
 def _nemotron(layers: int, hidden: int, heads: int, kv_heads: int, seq_len: int) -> Recipe:
-    sizes = {"num_hidden_layers": layers, "hidden_size": hidden, "num_attention_heads": heads}
+    sizes: dict[str, Any] = {"num_hidden_layers": layers, "hidden_size": hidden, "num_attention_heads": heads}
     return decoder_recipe(
         "nemotron", seq_len, **sizes, num_key_value_heads=kv_heads, intermediate_size=4 * hidden, vocab_size=256000
     )
@@ -84,7 +89,7 @@ def tuned_run(
     degree = {name: _count(layout.get(name, "")) for name in ("TP", "PP", "CP", "VP", "EP", "ETP")}
     device = find_device(gpu)
     node = usual_node(device).for_job(gpus)
-    settings = {
+    settings: dict[str, Any] = {
         "tensor_parallel": degree["TP"],
         "sequence_parallel": degree["TP"] > 1,
         "pipeline_parallel": degree["PP"],
