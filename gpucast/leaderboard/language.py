@@ -22,7 +22,7 @@ from gpucast.leaderboard.training_baselines import training_table
 from gpucast.predictor.predictor import Predictor
 from gpucast.serving.head import TIMES
 from gpucast.training.corpus import Corpus, Progress, corpus_with_failures
-from gpucast.training.fit import with_held_out_schedule, with_schedule
+from gpucast.training.fit import with_first_schedule, with_held_out_schedule, with_schedule, without_heads
 from gpucast.training.generation_head import (
     GenerationCases,
     answer_generations,
@@ -33,6 +33,8 @@ from gpucast.training.generation_head import (
 from gpucast.training.overhead import fit_overhead, margin_cases, memory_cases, with_margins
 from gpucast.training.schedule import schedule_cases
 
+# No network sees the rows of these splits, and they hold no GPU out. So the packaged networks can serve them.
+ON_ANY_NETWORKS = tuple(split for split in (*LLM_SPLITS, *GENERATION_SPLITS) if split != "generation-gpu")
 _MEMORY = "peak_allocated_bytes", "fits"
 
 
@@ -66,13 +68,22 @@ def load_language(config: Config, splits: Sequence[str], progress: Progress | No
 
 
 def run_head_tasks(
-    corpus: Corpus, language: LanguageRows, task: Task, config: Config, keys: dict[HeadRun, str]
+    corpus: Corpus,
+    language: LanguageRows,
+    task: Task,
+    config: Config,
+    keys: dict[HeadRun, str],
+    networks: Predictor | None,
 ) -> None:
-    """Answer these runs of one split, and cache the answers under their keys. `task` trains the network."""
-    corpus, training = blinded(corpus, task.run), language.training
-    predictor, others = with_held_out_schedule(trained_network(corpus, task, config), corpus, task.run)
-    measured = corpus.take([*task.run.train, *task.run.validation])
-    predictor = replace(predictor, overhead=fit_overhead(memory_cases(measured)))
+    """Answer these runs of one split, and cache the answers under their keys. Without `networks`, `task` trains one."""
+    training = language.training
+    if networks:
+        predictor, others = with_first_schedule(without_heads(networks, config), corpus)
+    else:
+        corpus = blinded(corpus, task.run)
+        predictor, others = with_held_out_schedule(trained_network(corpus, task, config), corpus, task.run)
+        measured = corpus.take([*task.run.train, *task.run.validation])
+        predictor = replace(predictor, overhead=fit_overhead(memory_cases(measured)))
     if task.split in LLM_SPLITS:
         cases, memory = schedule_cases(predictor.ensemble, training), margin_cases(training)
         for run, key in keys.items():

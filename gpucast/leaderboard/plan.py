@@ -25,7 +25,9 @@ from gpucast.leaderboard.tasks import (
     run_network_tasks,
     run_table_tasks,
 )
+from gpucast.predictor.predictor import Predictor
 from gpucast.training.corpus import Corpus
+from gpucast.training.fit import networks_digest
 
 _LIBRARIES = ("torch", "torch-geometric", "pytorch-optimizer", "lightgbm")
 _NO_SETTING = ("data", "workers", "wandb", "operators_per_table")
@@ -78,18 +80,20 @@ class TaskPlanner:
         key = digest(method.name, parts, self.rows[run.validation], self.rows[run.test], run.unprobed, run.anonymous)
         return Task(method, split, run, key, network)
 
-    def head_tasks(self, task: Task, language: LanguageRows, runs: Sequence[HeadRun]) -> tuple[list[str], list[Job]]:
+    def head_tasks(
+        self, task: Task, language: LanguageRows, runs: Sequence[HeadRun], networks: Predictor | None = None
+    ) -> tuple[list[str], list[Job]]:
         """The keys of our answers in these runs of a split of language models, and a job if the cache lacks any."""
         if not task.run.train.size:
             raise GpucastError(
                 f"{task.split} needs timed steps on one GPU too, to train the network on. Add --data builtin."
             )
-        parts = [task.key, self.all_reduce_times, self.rows]
+        parts = [task.key, self.all_reduce_times, self.rows, networks and networks_digest(networks)]
         shared = digest(*parts, row_digests(language.training), language.generation * (task.split in GENERATION_SPLITS))
         keys = {run: digest(task.split, shared, run.train, run.test) for run in runs}
         missing = {run: key for run, key in keys.items() if load_answer(key) is None}
         # The baselines' table is of no use to a worker.
-        job = run_head_tasks, self.corpus, replace(language), task, self.recipe, missing
+        job = run_head_tasks, self.corpus, replace(language), task, self.recipe, missing, networks
         return list(keys.values()), [job] * bool(missing)
 
     def jobs(self, tasks: Sequence[Task], head_jobs: Sequence[Job] = ()) -> list[Job]:

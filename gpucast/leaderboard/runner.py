@@ -15,7 +15,7 @@ from gpucast.gnn.config import Config, evaluation_recipe
 from gpucast.hardware.catalogue import list_devices
 from gpucast.hardware.device import Device
 from gpucast.leaderboard.details import detailed_cases
-from gpucast.leaderboard.language import LanguageRows, baseline_answer
+from gpucast.leaderboard.language import ON_ANY_NETWORKS, LanguageRows, baseline_answer
 from gpucast.leaderboard.methods import METHODS, Method
 from gpucast.leaderboard.plan import Job, TaskPlanner
 from gpucast.leaderboard.scores import SplitResult, list_cases
@@ -25,6 +25,7 @@ from gpucast.leaderboard.tasks import (
     own_answer,
     published_answer,
 )
+from gpucast.predictor.predictor import Predictor
 from gpucast.training.corpus import Corpus, Progress
 from gpucast.training.pool import run_all
 
@@ -37,6 +38,7 @@ def run_splits(
     salt: str = "",
     progress: Progress | None = None,
     language: LanguageRows | None = None,
+    networks: Predictor | None = None,
 ) -> list[SplitResult]:
     """An outcome for each split that the data has rows for.
 
@@ -48,6 +50,7 @@ def run_splits(
         salt: Deals the folds anew.
         progress: Is told of each finished job.
         language: The rows of language-model training and of generation.
+        networks: A checkpoint whose networks serve the splits `ON_ANY_NETWORKS`, in place of a newly trained one.
     """
     language = language or LanguageRows()
     devices = {*list_devices(), *(row.device for row in corpus.rows)}
@@ -70,7 +73,8 @@ def run_splits(
             tasks += (own := [plan.task(method, split, run) for run in entered])
             answers = [task.key or _answer_at_once(plan, task) for task in own]
         elif method.kind == "network" and entered:
-            answers, jobs = plan.head_tasks(plan.task(method, split, runs[split][0]), language, entered)
+            given = networks if split in ON_ANY_NETWORKS else None
+            answers, jobs = plan.head_tasks(plan.task(method, split, runs[split][0]), language, entered, given)
             head_jobs += jobs
         else:
             answers = [baseline_answer(method, language, split, run) for run in entered]

@@ -18,12 +18,14 @@ from gpucast.gnn.ensemble import Ensemble
 from gpucast.gnn.network import Network
 from gpucast.gnn.setting import Setting
 from gpucast.gnn.vocabulary import Vocabulary
+from gpucast.io.digest import digest
 from gpucast.parallel.schedule import Schedule
 from gpucast.parallel.schedule import origins_of as step_origins
 from gpucast.predictor.intervals import DIVIDED, origins_of, step_output
 from gpucast.predictor.predictor import Predictor, runs_in_framework
 from gpucast.predictor.scope import Scope, style
 from gpucast.predictor.steps import finished_step
+from gpucast.serving.head import GenerationHead
 from gpucast.training.corpus import Corpus
 from gpucast.training.intervals import fit_intervals
 from gpucast.training.network import train_network
@@ -73,6 +75,23 @@ def with_held_out_schedule(predictor: Predictor, corpus: Corpus, run: Run) -> tu
     cases = schedule_cases(predictor.ensemble, corpus, [*run.head_train, *run.head_validation])
     predictor = with_schedule(predictor, cases[: len(run.head_train)], run)
     return with_intervals(predictor, corpus, np.concatenate([run.validation, run.head_validation])), cases
+
+
+def networks_digest(predictor: Predictor) -> str:
+    return digest(*(own for each in predictor.ensemble.members for own in each.weights.values()))
+
+
+def without_heads(stored: Predictor, config: Config) -> Predictor:
+    """Return a checkpoint's networks and what describes one GPU, for the rest to be fitted anew under `config`."""
+    return replace(stored, config=config, schedule=Schedule(), generation=GenerationHead())
+
+
+def with_first_schedule(predictor: Predictor, corpus: Corpus) -> tuple[Predictor, list[Case]]:
+    """Fit the schedule to all the corpus's steps on several GPUs. The runs of language models go on from that fit."""
+    cases = schedule_cases(
+        predictor.ensemble, corpus, (i for i, row in enumerate(corpus.rows) if row.workload.gpus > 1)
+    )
+    return with_schedule(predictor, cases), cases
 
 
 def with_schedule(predictor: Predictor, cases: Sequence[Case], run: Run | None = None) -> Predictor:

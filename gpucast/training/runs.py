@@ -16,14 +16,18 @@ from gpucast.dataset.rows import rows_text
 from gpucast.dataset.splits import Run
 from gpucast.errors import GpucastError
 from gpucast.gnn.config import Config
-from gpucast.io.digest import digest
 from gpucast.io.files import write_atomically
-from gpucast.parallel.schedule import Schedule
 from gpucast.predictor.checkpoint import INDEX, load_checkpoint, save_checkpoint
 from gpucast.predictor.predictor import Predictor
-from gpucast.serving.head import GenerationHead
 from gpucast.training.corpus import Corpus, Progress, build_corpus, corpus_with_failures
-from gpucast.training.fit import fit_networks, with_held_out_schedule, with_schedule
+from gpucast.training.fit import (
+    fit_networks,
+    networks_digest,
+    with_first_schedule,
+    with_held_out_schedule,
+    with_schedule,
+    without_heads,
+)
 from gpucast.training.generation_head import generation_cases, with_generation
 from gpucast.training.overhead import fit_overhead, margin_cases, memory_cases, with_margins
 from gpucast.training.schedule import schedule_cases
@@ -73,7 +77,7 @@ def _claim(folder: Path, corpus: Corpus, config: Config, networks: Predictor | N
     settings = {name: value for name, value in asdict(config).items() if name not in _MAY_CHANGE}
     settings["rows_sha256"] = hashlib.sha256(corpus.latency_ms.tobytes()).hexdigest()
     if networks:
-        settings["networks"] = digest(*(own for each in networks.ensemble.members for own in each.weights.values()))
+        settings["networks"] = networks_digest(networks)
     text = json.dumps(settings, indent=1) + "\n"
     path = folder / _SETTINGS
     if not path.exists() and not (folder / INDEX).exists():
@@ -100,7 +104,7 @@ def _fit(corpus: Corpus, config: Config, folder: Path) -> Predictor:
 def _on_networks(stored: Predictor, corpus: Corpus, config: Config) -> Predictor:
     """What describes one GPU stays with the networks: their intervals, their errors and the memory overhead."""
     config = replace(stored.config, **{name: getattr(config, name) for name in ("data", "gpu", *_MAY_CHANGE)})
-    fitted = _with_heads(replace(stored, config=config, schedule=Schedule(), generation=GenerationHead()), corpus)
+    fitted = _with_heads(without_heads(stored, config), corpus)
     counts = fitted.summary["rows"] | stored.summary.get("rows", {})
     own_rows = dict.fromkeys((stored.training_rows + fitted.training_rows).splitlines(keepends=True))
     return replace(fitted, summary=stored.summary | {"rows": counts}, training_rows=b"".join(own_rows))
@@ -112,11 +116,7 @@ def _with_heads(predictor: Predictor, corpus: Corpus) -> Predictor:
     language = corpus_with_failures(load_language_training(config.data), config.workers)
     predictor = replace(predictor, overhead=with_margins(predictor.overhead, margin_cases(language)))
     runs = language.where(may_be_fitted)
-    cases = schedule_cases(
-        predictor.ensemble, corpus, (i for i, row in enumerate(corpus.rows) if row.workload.gpus > 1)
-    )
-    # The runs of language models go on from a fit without them, as they do on the leaderboard.
-    predictor = with_schedule(predictor, cases)
+    predictor, cases = with_first_schedule(predictor, corpus)
     if runs.rows:
         predictor = with_schedule(predictor, cases + schedule_cases(predictor.ensemble, runs))
     generated = generation_cases(predictor, load_generation(config.data, config.gpu or None))

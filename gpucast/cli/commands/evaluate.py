@@ -75,11 +75,12 @@ def command(
     from gpucast.cli.progress import progress_bars
     from gpucast.leaderboard import results
     from gpucast.leaderboard.checkpoint import load_scored_rows, score_checkpoint
-    from gpucast.leaderboard.language import load_language
+    from gpucast.leaderboard.language import ON_ANY_NETWORKS, load_language
     from gpucast.leaderboard.runner import run_splits
     from gpucast.predictor.checkpoint import load_checkpoint
     from gpucast.report.leaderboard import headline_markdown, scores_text, write_report
     from gpucast.training.corpus import Corpus, load_corpus
+    from gpucast.training.runs import load_parallel_corpus
 
     changed = results.changed_settings(settings, salt, checkpoint, quick)
     folder = out or results.default_folder(changed, methods)
@@ -88,13 +89,16 @@ def command(
         return
     results.check_folder(folder, changed)
     predictor = None if checkpoint is None else load_checkpoint(None if checkpoint == "packaged" else checkpoint)
+    # The packaged networks were trained under the standard settings, so other settings need a network of their own.
+    networks = None if changed else load_checkpoint()
     with progress_bars() as show:
         if predictor:
             corpus, rows = Corpus([], []), load_scored_rows(settings.data, settings.workers, show)
         else:
             # The baselines of language models see none of the network's rows.
             is_needed = set(splits) & set(SPLITS) or any(each.name == OURS for each in methods)
-            corpus = load_corpus(settings, show) if is_needed else Corpus([], [])
+            load = load_parallel_corpus if networks and set(splits) <= set(ON_ANY_NETWORKS) else load_corpus
+            corpus = load(settings, show) if is_needed else Corpus([], [])
             rows = load_language(settings, splits, show)
     for line in Corpus([], [], corpus.left_out + rows.left_out).left_out_lines():
         print(printable(line), file=sys.stderr)
@@ -104,7 +108,9 @@ def command(
         corpus, outcomes = corpus.take(quick_form(corpus.rows)) if quick else corpus, []
         for seed in range(settings.seed, settings.seed + seeds):
             with progress_bars() as show:
-                outcomes += run_splits(corpus, splits, methods, replace(settings, seed=seed), salt, show, rows)
+                outcomes += run_splits(
+                    corpus, splits, methods, replace(settings, seed=seed), salt, show, rows, networks
+                )
         if skipped := [name for name in splits if name not in {outcome.split for outcome in outcomes}]:
             print(f"The data has no rows for these splits: {', '.join(skipped)}", file=sys.stderr)
     with results.claimed(folder, changed):
