@@ -151,3 +151,10 @@ def test_messages_lose_the_names_of_host_and_user(monkeypatch):
     monkeypatch.setattr(Path, "home", lambda: Path("/home/ann"))
     message = "node7 cannot open\n/home/ann/a.py or /scratch/ann/b"
     assert anonymous(message) == "HOST cannot open ~/a.py or /scratch/USER/b"
+
+
+def test_an_attention_library_that_the_device_lacks_is_refused_before_any_case(cli, tmp_path, spec):
+    out = tmp_path / "runs.jsonl"
+    code, _, message = cli("crawl", "test_vit", "--attention", "flash2", "--gpu", spec, "--out", out)
+    assert code != 0 and "flash2 does not run on the" in message
+    assert not out.exists() or not out.read_text()
