@@ -197,7 +197,7 @@ class StepForecaster:
         graph, recipe = captured.graph, self.traced.recipe
         quantisation, runtime = step_quantisation(graph, workload, device)
         as_run = quantise_weights(graph, quantisation, runtime) if quantisation else graph
-        as_run = fp8_linears(as_run) if workload.numerics.fp8_linears else as_run
+        as_run = fp8_linears(as_run, True) if workload.numerics.fp8_linears else as_run
         busy_ms = peak_ms(as_run, device, workload.numerics, workload.batch) * samples / workload.batch / workload.gpus
         settings = changed_keywords(recipe) | changed_keywords(workload)
         if graph.eager_attention:

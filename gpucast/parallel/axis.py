@@ -17,6 +17,8 @@ from gpucast.workload import Workload
 
 Exchanges = Iterator[Transfer | Overhead]
 
+_BESIDE: dict[When, When] = {"in_forward": "beside_forward", "in_backward": "beside_backward"}
+
 GRADIENT_FACTORS = {
     "gradient_slowdown": by_source(1, 0, 0.2),  # the scaling head gives the typical one
     "hook_ms": by_source(0.02, 1, 0.6),  # the host's time for each gradient
@@ -86,13 +88,15 @@ class Axis:
     def exchanges(self, stage: Stage) -> Exchanges:
         """Yield the transfers and overheads of one step. By default they are the collectives that `transform` added.
 
-        Those take the factors `NAME_slowdown` and `NAME_call_ms`.
+        Those take the factors `NAME_slowdown` and `NAME_call_ms`. The next kernel waits for each, except in a vendor's
+        tuned run, which cuts both into pieces that run beside each other.
         """
         step = stage.step
         totals = _collective_totals(step.graph, self.name, step.workload.mesh.pipeline, step.framework.even_stages)
         for (number, operation, when), (size, calls) in totals.items():
             if number == stage.number:
-                yield Transfer(operation, when, stage.size_bytes(size), calls, f"{self.name}_slowdown")
+                during = _BESIDE[when] if step.timing.tuned else when
+                yield Transfer(operation, during, stage.size_bytes(size), calls, f"{self.name}_slowdown")
                 yield Overhead(f"{self.name}_call_ms", calls, "host", when)
 
     def held_share(self, graph: Graph, workload: Workload, role: Role) -> float:

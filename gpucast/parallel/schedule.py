@@ -10,6 +10,7 @@ from gpucast import arrays
 from gpucast.arrays import Array
 from gpucast.factors import Factor, Factors, Origins
 from gpucast.graph.times import overlap
+from gpucast.graph.transforms.experts import trains_experts
 from gpucast.parallel.axes import AXES, AXIS_FACTORS, active_axes
 from gpucast.parallel.collectives import (
     OPERATION_FACTORS,
@@ -38,12 +39,14 @@ def _of_kernels(prior: float, source_spread: float, system_spread: float) -> Fac
     return Factor(prior, 0, spreads | {TUNED: 2 * source_spread})
 
 
-# A source on which the network has not trained has no terms in it, and gets these in their place. They have no typical
-# value to learn, so a user's kernels take the network's times, unless a framework is named.
+# A source on which the network has not trained has no terms in it, and gets these in their place. Only that of
+# experts has a typical value to learn, so a user's kernels take the network's times, unless a framework is named.
 KERNEL_FACTORS = {
     "matmul_factor": _of_kernels(1, 0.06, 0.02),
     "attention_factor": _of_kernels(1, 0.15, 0.075),
     "other_factor": _of_kernels(1, 0.2, 0.1),
+    # The network has met no experts in training, where the rows of each are few and their numbers differ.
+    "experts_factor": _of_kernels(1, 0.1, 0.05)._replace(spread=0.3),
     "optimizer_factor": _of_kernels(1, 0.3, 0.15),
     "host_factor": _of_kernels(1, 0.3, 0.15),
     # A training loop also loads, clips and logs. Only what it takes beyond this prior is added to the network's step.
@@ -109,7 +112,7 @@ class Schedule:
         workload, timing = step.workload, step.timing
         if timing.early_attention or timing.ratios_only or has_framework_terms(workload):
             return False
-        if any(axis.label(workload) for axis in active_axes(workload)):
+        if trains_experts(step.graph) or any(axis.label(workload) for axis in active_axes(workload)):
             return False
         return not any(name.startswith("source-kernels/") and name in self.factors.terms for name in step.origins)
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from gpucast.graph.ir import Graph, Phase, per_graph
 from gpucast.graph.times import overlap
+from gpucast.graph.transforms.experts import routed_experts, trains_experts
 from gpucast.parallel.axes import AXES, AXIS_FACTORS, active_axes, held_share
 from gpucast.parallel.collectives import OPERATIONS, ArrayColumns, Ring, to_columns
 from gpucast.parallel.partition import outline, stages_of
@@ -15,7 +16,7 @@ from gpucast.parallel.rank import Overhead, RankStep, Stage, Transfer, When
 from gpucast.schema import cache_key
 
 WHEN: tuple[str, ...] = get_args(When)
-KINDS = ("matmul", "attention", "other")
+KINDS = ("matmul", "attention", "other", "experts")
 _PHASES = get_args(Phase)
 _FACTOR_NUMBERS = {name: number for number, name in enumerate(AXIS_FACTORS)}
 _GROUP_COLUMNS = ("axis", "degree", *Ring._fields)
@@ -30,10 +31,12 @@ class RankWork(NamedTuple):
     forward_matmul_ms: float
     forward_attention_ms: float
     forward_other_ms: float
+    forward_experts_ms: float
     forward_host_ms: float
     backward_matmul_ms: float
     backward_attention_ms: float
     backward_other_ms: float
+    backward_experts_ms: float
     backward_host_ms: float
     optimizer_ms: float
     optimizer_host_ms: float
@@ -135,7 +138,7 @@ class WorkColumns(NamedTuple):
 class _StageTimes(NamedTuple):
     busiest: int
     depth: float
-    pass_ms: list[float]  # the first eight fields of `RankWork`
+    pass_ms: list[float]  # the first ten fields of `RankWork`
     optimizer_ms: float  # of all stages
     optimizer_host_ms: float
 
@@ -202,4 +205,6 @@ def _cells(graph: Graph, stages: int, even: bool) -> np.ndarray:
         for kernel in graph.kernels
     ]
     cell = np.array([of_kernel[node.kernel] for node in graph.nodes], int)
+    if trains_experts(graph):  # what the schedule has learned of experts comes from training
+        cell = np.where(routed_experts(graph).nodes, cell - cell % len(KINDS) + KINDS.index("experts"), cell)
     return stages_of(graph, stages, even).of_node * len(_PHASES) * len(KINDS) + cell

@@ -100,7 +100,7 @@ class Predictor:
             host_share: The part of the step that waits for the host.
             communication_share: The part of the step that is exposed communication.
             known_source: Whether the schedule has terms for the setting's source.
-            has_experts: Whether the model is a mixture of experts.
+            has_experts: Whether the step trains a mixture of experts.
         """
         device, workload, mesh = setting.device, setting.workload, setting.workload.mesh
         is_split = mesh.replicas < workload.gpus
@@ -112,7 +112,7 @@ class Predictor:
             communication=communication,
             split_in_cluster=communication * (is_split and workload.nodes > 1),
             compiled=workload.compile,
-            experts=has_experts and workload.mode == "train",
+            experts=has_experts,
             quantised=workload.mode == "train" and bool(workload.weights or workload.numerics.fp8_linears),
             offloaded=mesh.offload > 1,
             # The weights of a divided step come from training runs on hosts that the network has not met, and so

@@ -13,7 +13,7 @@ from gpucast.gnn.ensemble import Ensemble
 from gpucast.gnn.setting import Setting
 from gpucast.graph.ir import Graph, per_graph
 from gpucast.graph.times import StepTime
-from gpucast.graph.transforms.experts import routed_experts
+from gpucast.graph.transforms.experts import trains_experts
 from gpucast.graph.transforms.quantise import check_groups, step_quantisation
 from gpucast.hardware.device import Device
 from gpucast.hardware.links import find_link, find_network
@@ -112,8 +112,7 @@ def finished_step(predictor: Predictor, setting: Setting, step: RankStep, whole:
         transfers_ms = {axis: ms * (1 + extra_ms / exposed_ms) for axis, ms in whole.transfers_ms.items()}
         whole = replace(whole, latency_ms=whole.latency_ms + extra_ms, transfers_ms=transfers_ms)
     share, known_source = (exposed_ms + extra_ms) / whole.latency_ms, predictor.schedule.knows(setting.source)
-    has_experts = bool(step.graph and routed_experts(step.graph).count)
-    uncertainty = predictor.uncertainty(setting, whole.host_share, share, known_source, has_experts)
+    uncertainty = predictor.uncertainty(setting, whole.host_share, share, known_source, trains_experts(step.graph))
     return TimedStep(step.time, whole, uncertainty, step.graph)
 
 

@@ -18,7 +18,7 @@ from gpucast.dataset.source import ZOO_PREFIX
 from gpucast.dataset.splits import Run, split_runs
 from gpucast.errors import GpucastError
 from gpucast.gnn.config import Config
-from gpucast.gnn.encode import EncodedGraph, encode
+from gpucast.gnn.encode import KERNEL_COLUMNS, EncodedGraph, encode
 from gpucast.gnn.setting import Setting
 from gpucast.graph.backend import AMPERE, Backend
 from gpucast.graph.cache import names_for, names_of
@@ -99,9 +99,17 @@ class Corpus:
     def questions(self) -> list[Question]:
         # A config can name formats for its weights, which rewrite the graph as the keyword `weights` does.
         quantised = {recipe for recipe in {row.recipe for row in self.rows} if quantisation_of(config_fields(recipe))}
+        column = KERNEL_COLUMNS.index("experts")
+        routed = {graph for graph in set(self.graphs) if graph.gradient_bytes and graph.kernels[:, column].any()}
         return [
-            Question(setting, encoded, self.full_graph(i) if needs_graph(setting) or row.recipe in quantised else None)
-            for i, (row, setting, encoded) in enumerate(zip(self.rows, self.settings, self.graphs, strict=True))
+            Question(
+                setting,
+                encoded,
+                self.full_graph(index)
+                if needs_graph(setting) or row.recipe in quantised or encoded in routed
+                else None,
+            )
+            for index, (row, setting, encoded) in enumerate(zip(self.rows, self.settings, self.graphs, strict=True))
         ]
 
     def full_graph(self, index: int) -> Graph:

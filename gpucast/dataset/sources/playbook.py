@@ -18,7 +18,8 @@ from gpucast.workload import Timing
 
 _SEQ_LEN, _GLOBAL_BATCH, _GPUS_PER_NODE = 4096, 256, 8
 _NETWORK = "efa-3200g"  # the speed that AWS gives for its H100 nodes
-_TIMING = Timing(torch_version="2.5", float32_gradients=True)  # the version is inferred from the date
+# The version is inferred from the date. nanotron deals the blocks to the stages by their arithmetic.
+_TIMING = Timing(torch_version="2.5", float32_gradients=True, even_stages=False)
 
 
 def _llama(layers: int, hidden: int, heads: int, feed_forward: int, tied: bool) -> Recipe:

@@ -41,6 +41,11 @@ def routed_experts(graph: Graph) -> RoutedExperts:
     )
 
 
+def trains_experts(graph: Graph | None) -> bool:
+    """Return whether there is a graph, and it has routed experts and a backward pass."""
+    return bool(graph and graph.gradients and routed_experts(graph).count)
+
+
 @per_graph
 def split_experts(graph: Graph, ranks: int, tensor_ranks: int = 1) -> Graph:
     """Return the graph of a rank that holds `1 / ranks` of each layer's experts. It has the nodes of `graph`.

@@ -13,10 +13,15 @@ _PRODUCTS = ("aten.mm", "aten.addmm", "aten._grouped_mm")
 
 
 @per_graph
-def fp8_linears(graph: Graph) -> Graph:
+def fp8_linears(graph: Graph, fused: bool) -> Graph:
     """Return the graph with all three products of each such layer in FP8, and the casts that feed them.
 
     It has the same FLOPs. The weights and what is saved for the backward pass stay in 16 bits.
+
+    Args:
+        graph: One in 16 bits.
+        fused: Whether the forward pass needs no casts of its own. In TransformerEngine the norm or the activation
+            before a layer writes 8 bits, and a weight is cast once for all the passes of a step.
     """
     if not (layers := block_layers(graph)):
         raise GpucastError("mixed-fp8 is for the linear layers of a model's blocks, and this model has none.")
@@ -26,12 +31,12 @@ def fp8_linears(graph: Graph) -> Graph:
         if node.module not in modules or (kernel := graph.kernels[node.kernel]).op not in _PRODUCTS:
             continue
         # The product that gives a weight's gradient reads what was cast for the other two.
-        if index in weight_slots:
-            slot = weight_slots[index]
-            cast = _cast(kernel, slot, with_weight=kernel.phase == "forward" or node.recomputed)
-            added = edit.insert(cast, index, node.producers)
-            edit.storages.append(Storage(cast.written_bytes, "temporary", added, index))
-        edit.replace(index, _product(kernel), (added,) if index in weight_slots else None)
+        is_forward, reads = kernel.phase == "forward" or node.recomputed, node.producers
+        if index in weight_slots and not (fused and is_forward):
+            cast = _cast(kernel, weight_slots[index], with_weight=is_forward)
+            reads = (edit.insert(cast, index, reads),)
+            edit.storages.append(Storage(cast.written_bytes, "temporary", reads[0], index))
+        edit.replace(index, _product(kernel), reads)
     return edit.finish()
 
 

@@ -57,7 +57,7 @@ def rank_graph(graph: Graph, workload: Workload, device: Device | None = None) -
     if quantisation:
         graph = quantise_weights(graph, quantisation, runtime)
     if workload.numerics.fp8_linears:
-        graph = fp8_linears(graph)
+        graph = fp8_linears(graph, workload.fused_kernels)
     for axis in axes:
         graph = axis.transform(graph, workload) if axis.follows_rewrites else graph
     return graph

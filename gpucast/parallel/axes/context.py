@@ -9,10 +9,8 @@ from gpucast.graph.transforms.context import split_context
 from gpucast.hardware.device import Device
 from gpucast.parallel.axis import Axis, Exchanges, StageState
 from gpucast.parallel.collectives import Ring, by_source
-from gpucast.parallel.rank import Stage, Transfer, When
+from gpucast.parallel.rank import Stage, Transfer
 from gpucast.workload import Workload
-
-_BESIDE: dict[When, When] = {"in_forward": "beside_forward_attention", "in_backward": "beside_backward_attention"}
 
 
 class Context(Axis):
@@ -57,7 +55,9 @@ class Context(Axis):
             if not is_ring:
                 yield each
             elif isinstance(each, Transfer):
-                yield each._replace(when=_BESIDE[each.when])
+                yield each._replace(
+                    when="beside_forward_attention" if "forward" in each.when else "beside_backward_attention"
+                )
             else:
                 yield each._replace(amount=each.amount * (ranks - 1))
 

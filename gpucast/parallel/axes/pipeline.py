@@ -10,7 +10,7 @@ from gpucast.hardware.device import Device
 from gpucast.parallel.axis import Axis, Exchanges
 from gpucast.parallel.collectives import Ring, by_source
 from gpucast.parallel.partition import layers, most_stages, outline, stages_of
-from gpucast.parallel.rank import Overhead, Stage, Transfer
+from gpucast.parallel.rank import Overhead, Stage, Transfer, When
 from gpucast.workload import Workload
 
 
@@ -59,7 +59,9 @@ class Pipeline(Axis):
         if not workload.sequence_parallel:
             # The GPUs that share each matmul hold equal copies, so each sends its share of one, as in Megatron.
             size_bytes /= workload.mesh.tensor
-        yield Transfer("send_recv", "between_passes", size_bytes * calls, calls, "pipeline_slowdown")
+        # An interleaved stage has another run of layers to go on with while it sends.
+        when: When = "beside_backward" if workload.virtual_stages > 1 and stage.trains else "between_passes"
+        yield Transfer("send_recv", when, size_bytes * calls, calls, "pipeline_slowdown")
         yield Overhead("pipeline_call_ms", calls, "host", "between_passes")
         if stage.trains and units.repeats > 1:
             # The first and last stages each have a copy of a tied embedding.

@@ -112,7 +112,8 @@ def tuned_run(
             **_MEGATRON | settings | keywords,
         ),
         device=device,
-        timing=Timing(tuned=True, even_routing=even_routing and has_experts(recipe)),
+        # The configs that state it keep bfloat16 gradients, which is taken to hold for the others.
+        timing=Timing(tuned=True, float32_gradients=False, even_routing=even_routing and has_experts(recipe)),
         latency_ms=step_ms,
     )
 
