@@ -6,7 +6,7 @@ from typing import NamedTuple, get_args
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gpucast.graph.ir import Graph, Role, Storage
+from gpucast.graph.ir import Graph, Role, Storage, per_graph
 
 BLOCK_BYTES = 512  # PyTorch's CUDA allocator rounds every request up to a multiple of this
 ROLES: tuple[Role, ...] = get_args(Role)
@@ -57,6 +57,14 @@ class Storages(NamedTuple):
     def with_role(self, role: Role) -> "Storages":
         return self._replace(role=np.full_like(self.role, ROLES.index(role)))
 
+    def merged(self) -> "Storages":
+        """Return one storage for all of each role and lifetime, where no size grows with the batch."""
+        if self.per_sample.any():
+            return self
+        keys, group = np.unique(np.stack(self[2:]), axis=1, return_inverse=True)
+        sizes = np.bincount(group.ravel(), np.ceil(self.fixed / BLOCK_BYTES) * BLOCK_BYTES)
+        return Storages(sizes, np.zeros_like(sizes), *keys)
+
     def peak(self, batch: int) -> Peak:
         sizes = np.ceil((self.fixed + self.per_sample * batch) / BLOCK_BYTES) * BLOCK_BYTES
         end = int(self.dies.max(initial=0)) + 2
@@ -68,9 +76,14 @@ class Storages(NamedTuple):
 
 def until_ready(graph: Graph, gradients: Storages) -> Storages:
     """The gradients as temporaries, each until it is complete and can be added to a sum that is kept elsewhere."""
-    ready = np.array([gradient.node for gradient in graph.gradients] + [len(graph.nodes) - 1])
+    ready = _ready_nodes(graph)
     added = ready[np.searchsorted(ready, gradients.born).clip(max=len(ready) - 1)]
     return gradients.with_role("temporary")._replace(dies=np.maximum(gradients.born, added))
+
+
+@per_graph
+def _ready_nodes(graph: Graph) -> np.ndarray:
+    return np.array([gradient.node for gradient in graph.gradients] + [len(graph.nodes) - 1])
 
 
 class Lifetimes:

@@ -74,10 +74,10 @@ def _storage_groups(graph: Graph, compiled: bool) -> _StorageGroups:
     of_update = outline(graph).optimizer[table.born] & table.has("temporary")
     widened = of_update & widens[np.array([node.kernel for node in graph.nodes], int)[table.born]]
     return _StorageGroups(
-        weights=table.where(table.has("weight")),
+        weights=table.where(table.has("weight")).merged(),
         gradients=table.where(table.has("gradient")),
-        state=table.where(table.has("optimizer") | (of_update & ~widened)),
-        widened=table.where(widened),
+        state=table.where(table.has("optimizer") | (of_update & ~widened)).merged(),
+        widened=table.where(widened).merged(),
         inputs=table.where(table.has("input")),
         passing=table.where(table.has("activation", "autocast", "temporary") & ~of_update),
     )
