@@ -53,7 +53,7 @@ def keyword_flags(keywords: Iterable[Keyword], several: bool = False) -> Callabl
         def run(**values: Any) -> None:
             for name, keyword in by_name.items():
                 value = values.pop(name)
-                if value is not None and value is not False and value != []:
+                if value is not None and value != [] and (value is not False or keyword.default is None):
                     values[name] = _typed(keyword, value) if several else value
             command(**values)
 
@@ -77,6 +77,11 @@ def _parameter(keyword: Keyword, several: bool) -> inspect.Parameter:
     if kind is tuple or (several and kind is not bool):
         sentences.append("Repeat it for more." if kind is tuple else "Several, with commas.")
         kind = list[str]
+    if kind is bool and keyword.default is None:  # it can be on, off or left open
+        option = typer.Option(f"{keyword.flag}/--no-{keyword.flag[2:]}", help=" ".join(sentences))
+        return inspect.Parameter(
+            keyword.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[bool | None, option]
+        )
     option = typer.Option(keyword.flag, help=" ".join(sentences))
     annotation: Any = Annotated[kind if kind is bool else kind | None, option]
     return inspect.Parameter(

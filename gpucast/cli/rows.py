@@ -33,10 +33,15 @@ def check_outputs(as_csv: bool, as_json: bool, out: Path | None, plot: Path | No
         check_picture(plot)
 
 
+def json_text(value: object) -> str:
+    """JSON has no infinity, so a wait without a bound is null."""
+    return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=2)
+
+
 def write_rows(found: "Table", table: Callable[[], str], as_csv: bool, as_json: bool, out: Path | None) -> None:
     from gpucast.report.sweep import sweep_csv
 
-    formats = {".json": lambda: json.dumps(found.rows, indent=2) + "\n", ".csv": lambda: sweep_csv(found)}
+    formats = {".json": lambda: json_text(found.rows) + "\n", ".csv": lambda: sweep_csv(found)}
     if as_json or as_csv:
         print(formats[".json" if as_json else ".csv"](), end="")
         for warning in found.warnings:  # the table has its own place for them

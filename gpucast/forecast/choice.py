@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from gpucast.errors import GpucastError
-from gpucast.forecast.phrases import figure_text, gpus_text
+from gpucast.forecast.phrases import figure_text, gpus_text, load_text
+from gpucast.generation import PERCENTILES
 from gpucast.schema import check_keywords, keyword
 
 Row = dict[str, Any]
@@ -158,14 +159,36 @@ class GenerationChoice(Choice):
 
     max_first_token_ms: float | None = keyword(None, "Keep only rows with a first token this soon.", affects="choice")
     max_token_ms: float | None = keyword(None, "Keep only rows with later tokens this quick.", affects="choice")
+    percentile: int | None = keyword(
+        None, "That of the requests to which both limits apply: 50, 90, 95 or 99. Default: the mean.", affects="choice"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.percentile not in (None, *PERCENTILES):
+            raise GpucastError(f"percentile must be 50, 90, 95 or 99, not {self.percentile}.")
+        if self.percentile and not self.limits:
+            raise GpucastError(
+                "percentile says which requests a limit is for. Give max_first_token_ms or max_token_ms."
+            )
+
+    @property
+    def limits(self) -> dict[Limit, float]:
+        if not (share := self.percentile):
+            return super().limits
+        return {
+            limit._replace(column=limit.column.replace("_ms", f"_p{share}_ms"), what=f"{limit.what} at p{share}"): value
+            for limit, value in super().limits.items()
+        }
 
     @staticmethod
     def runs_at_once(row: Row) -> bool:
-        return bool(row["fits"]) and row["running"] == requests_of(row)
+        return bool(row["fits"] and row["keeps_up"])
 
     def _has_room(self, row: Row) -> bool:
         """What cannot run meets no limit on its times."""
-        return super()._has_room(row) and (row["fits"] or not self.limits)
+        is_swamped = row["request_rate"] and not row["keeps_up"]
+        return super()._has_room(row) and ((row["fits"] and not is_swamped) or not self.limits)
 
     def _goals(self, has_prices: bool) -> tuple[Rank, Rank]:
         return "latency", "cost" if has_prices else "throughput"
@@ -174,14 +197,13 @@ class GenerationChoice(Choice):
         return row["model"], row["prompt_tokens"], row["output_tokens"]
 
     def _where(self, row: Row) -> str:
-        return f"{row['model']} on {gpus_text(row)} with {requests_of(row):,} request{'s' * (requests_of(row) > 1)}"
+        return f"{row['model']} on {gpus_text(row)} at {load_text(row)}"
 
     def _why_none_fits(self, rows: list[Row]) -> str:
-        row = max(rows, key=lambda row: (row["max_batch"] / requests_of(row), -row["peak_allocated_bytes"]))
+        row = max(rows, key=lambda row: (row["fits"], row["requests_per_s"], -row["peak_allocated_bytes"]))
+        if row["fits"] and row["request_rate"]:
+            return f"none keeps up. The nearest, {self._where(row)}, sustains {figure_text(row['max_request_rate'])}"
         if row["max_batch"]:
-            return f"none fits at once. The nearest, {self._where(row)}, has room for {row['max_batch']:,}"
+            room = min(row["max_batch"], row["max_running"] or row["max_batch"]) * row["replicas"]
+            return f"none fits at once. The quickest, {self._where(row)}, has room for {room:,}"
         return f"none fits. The smallest, {self._where(row)}, needs {row['peak_allocated_bytes'] / 2**30:,.1f} GiB"
-
-
-def requests_of(row: Row) -> int:
-    return row["batch"] or row["concurrency"]

@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 
 MAX_POINTS = 200_000
 LARGEST = "max"
-COUNTS = ("batch", "concurrency")  # the keywords that take it
+COUNTS = ("batch", "concurrency")
+SOUGHT = {**dict.fromkeys((*COUNTS, "request_rate"), LARGEST), "replicas": "min"}  # the word that asks for a search
 _POINTS_PER_PASS = 2048  # a pass holds a time for every node, and a row does not
 _ONLY_IN_ONE_ANSWER = ("fits_with", "breakdown")
 
@@ -80,7 +81,7 @@ class Grid:
         """That of a grid with one point."""
         [hardware], [point] = self.hardware, self._combinations()
         forecaster.check(request := _request(forecaster, hardware, point))
-        return forecaster.largest([request], choice)[0] if request.is_largest else request
+        return forecaster.largest([request], choice)[0] if request.sought else request
 
     def table(
         self,
@@ -140,7 +141,7 @@ class Grid:
                 except GpucastError as error:
                     rows[-1]["error"] = str(error)
             if asked and not isinstance(forecaster, GpucastError):
-                if unsized := [index for index, request in asked.items() if request.is_largest]:
+                if unsized := [index for index, request in asked.items() if request.sought]:
                     asked.update(zip(unsized, forecaster.largest([asked[i] for i in unsized], choice), strict=True))
                 for index, prediction in zip(asked, forecaster.predict(list(asked.values())), strict=True):
                     rows[index].update(row_of(prediction))
@@ -177,7 +178,7 @@ def check_values(axes: Mapping[str, Sequence[Any]], keywords: Iterable[Keyword])
                 find_network(value)
             elif name == "link":
                 find_link(value, find_device("H100"))  # which has every link
-            elif name != "lora_targets" and not (name in COUNTS and (value is None or _is_largest(value))):
+            elif name != "lora_targets" and not (name in COUNTS and value is None) and not _is_sought(name, value):
                 by_name[name].check(value)
 
 
@@ -192,18 +193,20 @@ def row_of(prediction: Any) -> Row:
     return {name: value for name, value in vars(prediction).items() if name not in _ONLY_IN_ONE_ANSWER}
 
 
-def _is_largest(count: object) -> bool:
-    return isinstance(count, str) and count == LARGEST
+def _is_sought(name: str, value: object) -> bool:
+    return isinstance(value, str) and value == SOUGHT.get(name)
 
 
 def _request(forecaster: Forecaster, hardware: Hardware, point: dict[str, Any]) -> Request:
-    unsized = {name: 1 for name in COUNTS if _is_largest(point.get(name))}
-    return forecaster.request(hardware, point | unsized, bool(unsized))._replace(is_largest=bool(unsized))
+    unsized = {name: 1 for name, value in point.items() if _is_sought(name, value)}
+    if len(unsized) > 1:
+        raise GpucastError(f"One keyword is sought at a time. Give a number for {' or '.join(unsized)}.")
+    return forecaster.request(hardware, point | unsized, bool(unsized))._replace(sought="".join(unsized))
 
 
 def _asked_row(blank: Row, hardware: Hardware, point: dict[str, Any]) -> Row:
     """A row that has no answer yet."""
-    asked = {name: value for name, value in point.items() if name in blank and not _is_largest(value)}
+    asked = {name: value for name, value in point.items() if name in blank and not _is_sought(name, value)}
     return (
         blank
         | asked

@@ -26,6 +26,13 @@ def gpus_text(fields: Mapping[str, Any]) -> str:
     return f"{text} ({fields['instance']})" if fields["instance"] else text
 
 
+def load_text(fields: Mapping[str, Any]) -> str:
+    """`fields` are those of an answer about generation."""
+    if rate := fields["request_rate"]:
+        return f"{rate:,g} request{'s' * (rate != 1)} a second"
+    return f"concurrency {fields['concurrency']:,}" if fields["concurrency"] else f"batch {fields['batch']:,}"
+
+
 def nodes_text(fields: Mapping[str, Any]) -> str:
     """Empty for one GPU."""
     if fields["gpus"] == 1:

@@ -39,18 +39,33 @@ def predict_generation(
     output_tokens: OneOrMore[int] = 256,
     batch: OneOrMore[int | str] | None = None,
     concurrency: OneOrMore[int | str] | None = None,
+    request_rate: OneOrMore[float | str] | None = None,
+    requests: OneOrMore[int | None] = None,
+    length_spread: OneOrMore[float] = 0.0,
+    shared_prefix_tokens: OneOrMore[int] = 0,
+    images: OneOrMore[int] = 0,
+    replicas: OneOrMore[int | str] = 1,
     engine: OneOrMore[Engine] = "vllm",
     precision: OneOrMore[str] | None = None,
     weights: OneOrMore[str | None] = None,
     kv_cache: OneOrMore[CacheFormat | None] = None,
     attention: OneOrMore[str] = "fused",
+    max_running: OneOrMore[int | None] = None,
+    max_context: OneOrMore[int | None] = None,
+    memory_share: OneOrMore[float | None] = None,
+    cuda_graphs: OneOrMore[bool | None] = None,
     gpus: OneOrMore[int] = 1,
+    expert_parallel: OneOrMore[int] = 1,
+    data_parallel_attention: OneOrMore[bool] = False,
+    gpus_per_node: OneOrMore[int | None] = None,
     link: OneOrMore[str | Path | None] = None,
+    network: OneOrMore[str | Path | None] = None,
     host: OneOrMore[str | float] = "typical",
     prices: str | Path | Mapping[str, float] | None = None,
     fits: bool = False,
     max_first_token_ms: float | None = None,
     max_token_ms: float | None = None,
+    percentile: int | None = None,
     rank: str | None = None,
     explain: bool = False,
     depth: int | None = DEPTH,
@@ -68,19 +83,35 @@ def predict_generation(
         output_tokens: Tokens generated for each request.
         batch: Requests that start together; by default 1. "max" is the most that fit at once and meet the limits.
         concurrency: In place of `batch`, requests that are kept running, so that prefills fall between tokens.
+        request_rate: In place of both, requests per second that arrive at random. "max" is the highest that is
+            sustained and meets the limits.
+        requests: How many are sent at that concurrency or rate, as in a benchmark. By default it is a steady state.
+        length_spread: Both lengths are drawn evenly within this share of their means.
+        shared_prefix_tokens: The tokens with which all prompts begin, which are prefilled and cached once.
+        images: Images in each prompt of a vision-language model. Their tokens are added to `prompt_tokens`.
+        replicas: Copies of the engine that share the load. "min" is the fewest that keep up and meet the limits.
         engine: "vllm", "sglang", "tensorrt-llm" or "transformers", each in its newest measured version.
         precision: "bf16" or "fp16". By default "bf16", or "fp16" on a GPU without bfloat16.
         weights: The format of the linear layers' weights: "fp8", "int8", "int4", "awq", "gptq", "nf4", "fp4",
             "bf16" or "fp16". By default as the model's config says, or else as `precision` does.
         kv_cache: "fp8" for 8-bit keys and values. By default as the model's config, or else `precision`, says.
         attention: Under transformers, "fused" (or "sdpa", "flash") or "explicit" (or "eager").
-        gpus: GPUs in all. More than one are tensor-parallel.
+        max_running: The most requests that a replica runs at once. By default the engine's own cap on this GPU.
+        max_context: The longest request that the engine is started for. By default what the lengths need.
+        memory_share: The share of each GPU's memory that the engine takes. By default its own on this GPU.
+        cuda_graphs: Whether all decode steps are CUDA graphs, or none. By default up to the engine's own size.
+        gpus: The GPUs of one replica. More than one are tensor-parallel.
+        expert_parallel: 1, or `gpus` for each GPU to hold some experts whole in place of a share of each.
+        data_parallel_attention: Whether each GPU holds all but the experts, and attends to requests of its own.
+        gpus_per_node: GPUs in each node. By default, as this GPU is usually rented.
         link: What joins the GPUs of a node: a name such as "pcie4", or a spec file. By default the GPU's usual link.
+        network: What joins the nodes: a name such as "ethernet-25g", or a spec file. By default the usual node's.
         host: How quickly the CPU issues kernels: "typical", "fast", "slow", or a factor on the typical host's speed.
         prices: A price file, or a dict from the names of GPUs or instance types to prices per hour, for the cost.
-        fits: Keep only the rows whose requests all fit at once.
+        fits: Keep only the rows whose requests all fit at once, or whose rate is sustained.
         max_first_token_ms: Keep only the rows whose first token comes this soon.
         max_token_ms: Keep only the rows whose later tokens each take at most this long.
+        percentile: 50, 90, 95 or 99: the share of the requests that must meet both limits. By default their mean must.
         rank: Order the rows by "throughput" (per GPU), "latency" (per token) or "cost", the default with `prices`.
         explain: Whether `breakdown` lists where a token's time goes.
         depth: The levels of `breakdown`, or None for all, down to the operators.
@@ -108,8 +139,8 @@ class GenerationGrid(Grid):
         self, model: Any, gpu: Any, checkpoint: Any, prices: Any, choice: GenerationChoice, options: Mapping[str, Any]
     ) -> None:
         options = {name: value for name, value in options.items() if value is not None}
-        if all(name in options for name in COUNTS):
-            raise GpucastError("Give batch, whose requests start together, or concurrency, but not both.")
+        if len(loads := [name for name in (*COUNTS, "request_rate") if name in options]) > 1:
+            raise GpucastError(f"Give {loads[0]} or {loads[1]}, but not both: each says how the requests arrive.")
         choice.check_prices(prices)
         attentions = listed("attention", options.pop("attention", "fused"))
         check_values({"attention": attentions}, GENERATION_KEYWORDS)

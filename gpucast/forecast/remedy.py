@@ -89,7 +89,8 @@ class _GenerationSearch:
 
     def more_gpus(self) -> Iterator[Keywords]:
         counts = (2**power for power in range(_MOST_SERVING_GPUS.bit_length()))
-        return ({"gpus": count} for count in counts if count > self.request.workload.gpus)
+        names = ("gpus", "expert_parallel")[: 1 + (self.request.workload.expert_parallel > 1)]
+        return (dict.fromkeys(names, count) for count in counts if count > self.request.workload.gpus)
 
     def savings(self) -> Iterator[Keywords]:
         schemes = self.forecaster.check(self.request).rank.schemes
@@ -97,7 +98,8 @@ class _GenerationSearch:
 
     def best_with(self, keywords: Keywords) -> Remedy | None:
         try:
-            [other] = self.forecaster.predict([self.request.varied(**keywords)])
+            self.forecaster.check(request := self.request.varied(**keywords))
+            [other] = self.forecaster.predict([request])
         except GpucastError:  # the model does not divide among that many, or the GPU does not run the format
             return None
         return Remedy(keywords, f"{figure_text(other.token_ms)} ms per token") if other.fits else None

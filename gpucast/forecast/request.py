@@ -80,7 +80,12 @@ class Request(NamedTuple):
     node: NodeType = NodeType(Workload().gpus_per_node, DEFAULT_NETWORK)
     global_batch: int | None = None  # if one was given
     generation: Generation | None = None  # in a question about tokens, whose workload's batch counts the requests
-    is_largest: bool = False  # the batch is to be the largest that fits
+    sought: str = ""  # the keyword whose largest value that fits, or whose smallest, is to be found
+
+    @property
+    def is_largest(self) -> bool:
+        """Whether the batch is to be the largest that fits."""
+        return self.sought == "batch"
 
     def varied(self, **changes: Any) -> "Request":
         """The request with other values for some keywords of its workload, on the same type of node."""
@@ -123,8 +128,9 @@ GENERATION_KEYWORDS = (
         _OF_A_STEP["weights"],
         help="The format of the linear layers' weights. Default: as the model's config, or else precision, says.",
     ),
-    replace(_OF_A_STEP["gpus"], help="GPUs in all. More than one are tensor-parallel."),
-    *(_OF_A_STEP[name] for name in ("link", "host", "attention")),
+    replace(_OF_A_STEP["gpus"], help="The GPUs of one replica. More than one are tensor-parallel."),
+    replace(_OF_A_STEP["expert_parallel"], help="1, or all the GPUs, each of which then holds some experts whole."),
+    *(_OF_A_STEP[name] for name in ("gpus_per_node", "link", "network", "host", "attention")),
 )
 _FEED_KEYWORDS = [each.name for each in keywords_of(Feed)]
 
@@ -175,6 +181,8 @@ def make_generation_request(hardware: Hardware, **options: Any) -> Request:
         sixteen_bits = given.get("weights") in SIXTEEN_BITS
         given["precision"] = "fp16" if not hardware.device.bf16_tflops else given["weights"] if sixteen_bits else "bf16"
         given |= {"weights": given["precision"]} if sixteen_bits else {}
+    if given.get("expert_parallel", 1) not in (1, gpus := given.get("gpus", 1)):
+        raise GpucastError(f"An engine's expert_parallel is 1 or all of its GPUs, and gpus is {gpus:,}.")
     own = {each.name: given.pop(each.name) for each in keywords_of(Generation) if each.name in given}
     generation, requests = Generation(steady="concurrency" in given, **own), given.pop("concurrency", 1)
     return make_request(hardware, requests, **given)._replace(generation=generation)

@@ -1,6 +1,6 @@
 """Baselines for generated tokens: a bandwidth roofline, the same with fitted terms, and boosted trees on top of that.
 
-Each takes the training rows, and gives a function from rows to their TIMES, of shape [3, rows].
+At a rate, each is a queueing formula. Each takes the training rows, and gives a function from rows to their TIMES, of shape [3, rows].
 """
 
 from collections.abc import Callable
@@ -39,6 +39,8 @@ _GROUPS = {
 }
 _PRIOR_WEIGHT = 4.0
 _LEAST_CACHE_SHARE = 0.02
+_ROUNDS_OF_LITTLES_LAW = 6
+_MOST_BUSY = 0.95
 _ITERATIONS = 200
 _HUBER_LOG_ERROR = 0.05
 _FIRST_TOKEN_WEIGHT = 0.2  # where another time is the one that is scored
@@ -50,10 +52,13 @@ def fit_roofline(train: list[Measurement]) -> Predict:
 
     def times(table: pd.DataFrame) -> np.ndarray:
         work = _columns(table)
-        running, prompts = _running(work, _TERMS["reserve"])
-        step_ms = torch.maximum(work.weights_ms + running * work.cache_ms, running * work.compute_ms)
         prompt_ms = work.prefill_compute_ms + work.prefill_attention_ms
-        prefill_ms = torch.maximum(work.prefill_weights_ms, prompts * prompt_ms)
+
+        def decode_ms(running: Tensor) -> Tensor:
+            return torch.maximum(work.weights_ms + running * work.cache_ms, running * work.compute_ms)
+
+        running, prompts = _running(work, _TERMS["reserve"], decode_ms, prompt_ms)
+        step_ms, prefill_ms = decode_ms(running), torch.maximum(work.prefill_weights_ms, prompts * prompt_ms)
         return _requests_ms(work, running, step_ms, prefill_ms, prompt_ms, step_ms).numpy()
 
     return _on_rows(times)
@@ -156,29 +161,37 @@ def _columns(table: pd.DataFrame) -> SimpleNamespace:
     return SimpleNamespace(**{name: torch.tensor(column.to_numpy(np.float32)) for name, column in numbers.items()})
 
 
-def _running(work: SimpleNamespace, reserve: Tensor | float) -> tuple[Tensor, Tensor]:
+def _running(
+    work: SimpleNamespace, reserve: Tensor | float, decode_ms: Callable[[Tensor], Tensor], prompt_ms: Tensor
+) -> tuple[Tensor, Tensor]:
     """Count the requests whose cache fits at once, and the prompts of one prefill."""
     # A run that was measured had room for some, if need be with a larger share of the memory than is usual.
     room = torch.maximum(work.memory * (1 - reserve) - work.held, _LEAST_CACHE_SHARE * work.memory).clamp(min=1)
     running = torch.where(work.queues > 0, torch.minimum(work.batch, room), work.batch)
+    for _ in range(_ROUNDS_OF_LITTLES_LAW):
+        request_ms = work.output_tokens * decode_ms(running) + (running - 1) * prompt_ms
+        running = torch.where(work.per_ms > 0, torch.minimum(1 + work.per_ms * request_ms, room), running)
     return running, torch.where(work.steady > 0, 1, running)
 
 
 def _fitted_ms(work: SimpleNamespace, terms: Tensor) -> Tensor:
     of = SimpleNamespace(**dict(zip(_TERMS, terms.T, strict=True)))
-    running, prompts = _running(work, of.reserve)
 
     def slower(first_ms: Tensor, second_ms: Tensor, power: int) -> Tensor:
         return (torch.logaddexp(power * first_ms.log(), power * second_ms.log()) / power).exp()
 
-    matmuls_ms = slower(of.weights * work.weights_ms, running * of.compute * work.compute_ms, 2)
     request_ms = of.cache * work.cache_ms + of.queries * work.queries_ms + of.sending * work.sending_ms
     fixed_ms = of.layer * work.layers + of.exchange * work.exchanges
-    device_ms = matmuls_ms + running * request_ms + fixed_ms
-    step_ms = slower(device_ms, of.host_layer * work.layers, 6) + running * of.request
+
+    def decode_ms(running: Tensor) -> Tensor:
+        matmuls_ms = slower(of.weights * work.weights_ms, running * of.compute * work.compute_ms, 2)
+        device_ms = matmuls_ms + running * request_ms + fixed_ms
+        return slower(device_ms, of.host_layer * work.layers, 6) + running * of.request
 
     prompt_ms = of.prefill * work.prefill_compute_ms + of.prefill_attention * work.prefill_attention_ms
     prompt_ms = prompt_ms + of.sending * work.prefill_sending_ms
+    running, prompts = _running(work, of.reserve, decode_ms, prompt_ms)
+    step_ms = decode_ms(running)
     least_ms = slower(of.weights * work.prefill_weights_ms + fixed_ms, of.prefill_layer * work.layers, 6)
     prefill_ms = slower(least_ms, prompts * prompt_ms, 2)
     waiting_ms = of.waiting * (step_ms + prompt_ms) * running.log()
@@ -195,4 +208,9 @@ def _requests_ms(
     own_ms = prefill_ms + work.steady * waiting_ms
     # Requests for which the cache has no room wait for others to end.
     queued_ms = (work.batch / running - 1) * (own_ms + decoding_ms)
+    # At a rate, prompts queue by Kingman's formula. Beyond the capacity, a request also waits for half the backlog.
+    busy = (work.per_ms * prompt_ms).clamp(max=_MOST_BUSY)
+    backlog_ms = work.sent / 2 * (decoding_ms / running - 1 / work.per_ms.clamp(min=1e-9)).clamp(min=0)
+    at_rate_ms = busy / (1 - busy) * work.gap_variation**2 / 2 * prompt_ms + backlog_ms
+    queued_ms = torch.where(work.per_ms > 0, at_rate_ms, queued_ms)
     return torch.stack([own_ms + work.steady * queued_ms, token_ms, own_ms + decoding_ms + queued_ms])

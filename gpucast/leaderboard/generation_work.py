@@ -12,7 +12,8 @@ from gpucast.hardware.links import find_link
 from gpucast.models.architectures import spelt_out
 from gpucast.models.recipe import Recipe
 
-_UNGATED = ("gptj", "opt", "bloom", "gpt_bigcode")
+_USUAL_TOKEN_MS = 15
+_UNGATED = ("gptj", "opt", "bloom", "gpt_bigcode", "nemotron_h")
 # The share of layers that look at a window, where not all do.
 _WINDOWED = {"gemma2": 1 / 2, "gpt_oss": 1 / 2, "gemma3_text": 5 / 6}
 _WEIGHT_BYTES = {None: 2.0, "fp8": 1.0, "int8": 1.0, "int4": 0.53, "nf4": 0.53, "fp4": 0.56}  # with their scales
@@ -51,7 +52,8 @@ def sizes_of(recipe: Recipe) -> Sizes | None:
         return next((config[name] for name in names if config.get(name)), default)
 
     if latent := first("kv_lora_rank"):
-        rotary, plain, values = map(config.get, ("qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"))
+        rotary, plain = map(config.get, ("qk_rope_head_dim", "qk_nope_head_dim"))
+        values = first("v_head_dim", default=rotary + plain)
         cached_heads, cached, width, queries = 1, latent + rotary, heads * (rotary + plain), config["q_lora_rank"]
         attention = hidden * (queries + cached + heads * values) + queries * width + latent * heads * (plain + values)
     else:
@@ -121,23 +123,33 @@ def _work(row: Measurement, sizes: Sizes) -> dict[str, object]:
         read_bytes = weight_bytes * (sizes.shared_weights + reached * sizes.expert_weights) + 2 * head_weights
         return read_bytes / tensor / bytes_per_ms
 
+    # At a rate, the fit solves for the requests at once. This first guess only decides how many experts they reach.
+    per_ms = (requests.request_rate or 0) / 1000
+    batch = max(per_ms * output * _USUAL_TOKEN_MS, 1) if per_ms else workload.batch
     release = f"{requests.engine} {requests.release}"
     return {
         **{"source": row.source, "system": f"{row.source} {row.system}", "gpu": device.name},
-        **{"engine": requests.engine, "release": release, "replay": f"{requests.serves} {requests.cuda_graphs}"},
+        **{
+            "engine": requests.engine,
+            "release": release,
+            "replay": f"{requests.serves} {requests.cuda_graphs is not False}",
+        },
         "kernels": f"{requests.serves} {workload.weights} {row.timing.kernel_library}",
         "attention": f"{requests.serves} {row.recipe.attention} {requests.kv_cache}",
         "experts": f"{bool(sizes.expert_weights)} {workload.expert_parallel > 1}",
         **{"layers": sizes.layers, "hidden": sizes.hidden, "vocabulary": sizes.vocabulary, "tensor": tensor},
-        **{"prompt_tokens": prompt, "output_tokens": output, "batch": workload.batch},
+        **{"prompt_tokens": prompt, "output_tokens": output, "batch": batch},
+        **{"per_ms": per_ms, "gap_variation": requests.gap_variation, "sent": requests.requests or 0},
+        "steady": not requests.is_batch,
         "queues": requests.serves and not requests.median_gap,
         # In requests' caches: the GPU's memory, and what the weights take of it.
         **{"memory": device.usable_memory_bytes / needed_bytes, "held": held_bytes / needed_bytes},
-        **{name: getattr(requests, name) for name in ("steady", "median_gap", "greedy", "cuda_graphs")},
+        **{name: getattr(requests, name) for name in ("median_gap", "greedy")},
+        "cuda_graphs": requests.cuda_graphs is not False,
         **{"memory_gbps": device.memory_gbps, "tflops": tflops, "weight_bytes": weight_bytes},
         "query_groups": 2 * sizes.attention_width / sizes.cached_values,
         "exchanges": sizes.layers * math.log2(tensor),
-        "weights_ms": weights_ms(workload.batch),
+        "weights_ms": weights_ms(batch),
         "cache_ms": cache_bytes / bytes_per_ms,
         "queries_ms": attended * pair_ms,
         "compute_ms": token_ms + head_ms,

@@ -125,7 +125,7 @@ METHODS = (
     _language(
         "roofline-scaled",
         "generation_baselines:fit_fitted_roofline",
-        "In generation, its efficiencies and fixed costs are fitted.",
+        "In generation, its efficiencies and fixed costs are fitted, and at a rate it is a queueing formula.",
         GENERATION_SPLITS,
     ),
     _language(

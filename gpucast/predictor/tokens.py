@@ -203,7 +203,7 @@ def head_origins(head: GenerationHead, question: GenerationQuestion) -> Origins:
 def scheduled(head: GenerationHead, inputs: HeadInputs, origins: Sequence[Origins]) -> Scheduled:
     """Run the scheduler on the steps' times under this head. Each row's weights are those of its own statistics."""
     all_ms = step_times(head.factors.values(origins), inputs.columns).step_ms
-    step_ms, timelines, weights, rows = [all_ms[span] for span in inputs.spans], [], [], []
+    step_ms, timelines, scored, rows = [all_ms[span] for span in inputs.spans], [], [], []
     for (*_, generation), plan, own_ms in zip(inputs.questions, inputs.plans, step_ms, strict=True):
         timelines.append(found := plan.timeline(generation, own_ms))
         if generation.first_token_statistic == "median" and not generation.is_batch:
@@ -212,11 +212,11 @@ def scheduled(head: GenerationHead, inputs: HeadInputs, origins: Sequence[Origin
             found = found._replace(first_token=found.first_tokens[order[beside : len(order) - beside]].mean(0))
         if generation.median_gap:
             found = found._replace(token=found.decode)
-        weights.append([getattr(found, name) for name in _WEIGHTS])
+        scored.append(found)
         rows.append((found.joining, found.running))
     steps, questions = inputs.columns
     columns = HeadColumns(
-        {**steps, **dict(zip(_WEIGHTS, map(np.concatenate, zip(*weights, strict=True)), strict=True))},
+        {**steps, **{f"in_{name}": np.concatenate([getattr(each, name) for each in scored]) for name in _WEIGHTS}},
         {**questions, **dict(zip(("joining", "running"), np.array(rows).T, strict=True))},
     )
     return Scheduled(columns, timelines, step_ms)
@@ -269,7 +269,7 @@ def head_answers(predictor: Predictor, inputs: HeadInputs) -> list[TimedGenerati
     run = scheduled(head, inputs, origins)
     times, steps = head_times(head, run, origins), run.columns.steps
     outputs = _outputs(predictor.intervals, times, uncertainties(head, inputs, run, origins, times))
-    is_compute_bound = np.bincount(steps["owner"], steps["decode"] * steps["products"]) > 0.5 * times.kernels_ms
+    is_compute_bound = np.bincount(steps["owner"], steps["in_decode"] * steps["products"]) > 0.5 * times.kernels_ms
     parts_ms = np.array([getattr(times, f"{part}_ms") for part in _TOKEN_PARTS]).T.tolist()
     answers = []
     for index, (own, delay_ms) in enumerate(zip(outputs, times.delay_ms.tolist(), strict=True)):

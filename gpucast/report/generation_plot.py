@@ -1,11 +1,14 @@
-"""A table of generation as a picture: what each user gets, against what each GPU yields and what a token costs."""
+"""A table of generation as a picture: what each user gets, against what each GPU yields and what a token costs.
+
+A table of rates has the latencies against the rate.
+"""
 
 from collections import defaultdict
 
 from matplotlib.axes import Axes
 
 from gpucast.errors import GpucastError
-from gpucast.forecast.choice import GenerationChoice, Row, requests_of
+from gpucast.forecast.choice import GenerationChoice, Row
 from gpucast.forecast.grid import COUNTS, Table
 from gpucast.forecast.phrases import gpus_text, keywords_text
 from gpucast.io.text import printable
@@ -17,6 +20,7 @@ from gpucast.report.sweep_plot import MOST_LINES, add_captions, follows, line_st
 _PER_USER, _PER_GPU, _COST = "tokens_per_s_per_user", "tokens_per_s_per_gpu", "cost_per_million_tokens"
 _AXIS_NAMES = {_PER_GPU: "tokens/s per GPU", _COST: "cost per million output tokens"}
 _IMPLIED = ("gpu", "gpus", "instance", "engine_version")  # by the rest of a line's label
+_LATENCIES = {"first_token": "median time to the first token (ms)", "token": "median time per token (ms)"}
 _MOST_LABELS = 40
 
 
@@ -28,6 +32,8 @@ def generation_picture(table: Table, suffix: str) -> bytes:
     shared, varied = shared_and_varied(rows, setting_columns(table))
     lines = _lines([row["settings"] | row for row in rows], varied)
     best = sorted(lines, key=lambda label: _merit(lines[label]), reverse=True)[:MOST_LINES]
+    if any(row["request_rate"] for row in rows):
+        return _rate_picture({label: lines[label] for label in best}, shared, len(lines), suffix)
     columns = [_PER_GPU, _COST] if any(row[_COST] for row in rows) else [_PER_GPU]
     with new_figure(3.5 + 5.5 * len(columns), 5.6) as figure:
         left_out = not_drawn([row | {"fits": GenerationChoice.runs_at_once(row)} for row in table.rows], False)
@@ -42,18 +48,43 @@ def generation_picture(table: Table, suffix: str) -> bytes:
         figure.legend(marks.values(), marks, loc="outside right center", fontsize=8, title=title)
         drawn = sorted((row for label in best for row in lines[label]), key=lambda row: not row["pareto"])
         for column, axes in panels.items():
-            labels = [((row[_PER_USER], row[column]), f"{requests_of(row):,}") for row in drawn if row[column]]
+            labels = [((row[_PER_USER], row[column]), f"{_load(row):,}") for row in drawn if row[column]]
             label_points(axes, labels[:_MOST_LABELS], [point for point, _ in labels])
         return figure_bytes(figure, suffix)
 
 
+def _rate_picture(lines: dict[str, list[Row]], shared: str, count: int, suffix: str) -> bytes:
+    with new_figure(14.5, 5.6) as figure:
+        add_captions(
+            figure, shared, "A line ends before the rate that is not sustained, which a tick on the axis marks."
+        )
+        for axes, (time, name) in zip(figure.subplots(1, 2), _LATENCIES.items(), strict=True):
+            for index, (label, rows) in enumerate(lines.items()):
+                rates, color = [row["request_rate"] for row in rows], line_style(index)["color"]
+                medians, tails = ([row[f"{time}_p{share}_ms"] for row in rows] for share in (50, 99))
+                axes.plot(rates, medians, marker="o", markersize=3.5, label=label, **line_style(index))
+                axes.plot(rates, tails, color=color, linestyle=":", marker=".", markersize=3)
+                axes.axvline(rows[-1]["max_request_rate"], ymax=0.04, color=color, linewidth=2)
+            axes.plot([], [], color="0.4", linestyle=":", label="99th percentile")
+            axes.set(xscale="log", yscale="log", xlabel="requests per second", ylabel=name)
+            plain_ticks(axes.xaxis)
+            plain_ticks(axes.yaxis)
+        title = f"the best {len(lines)} of {count}" if len(lines) < count else None
+        figure.legend(*axes.get_legend_handles_labels(), loc="outside right center", fontsize=8, title=title)
+        return figure_bytes(figure, suffix)
+
+
+def _load(row: Row) -> float:
+    return row["request_rate"] or row["concurrency"] or row["batch"]
+
+
 def _lines(rows: list[Row], varied: list[str]) -> dict[str, list[Row]]:
     rows = [dict.fromkeys(varied) | row for row in rows]
-    names = [name for name in varied if name not in (*COUNTS, *_IMPLIED) and not follows(rows, name)]
+    names = [name for name in varied if name not in (*COUNTS, "request_rate", *_IMPLIED) and not follows(rows, name)]
     if len({(row["gpu"], row["precision"]) for row in rows}) == len({row["gpu"] for row in rows}):
         names = [name for name in names if name != "precision"]
     lines = defaultdict(list)
-    for row in sorted(rows, key=requests_of):
+    for row in sorted(rows, key=_load):
         # A format goes without saying where it is that of the precision.
         stated = {
             name: row[name] for name in names if row[name] and (name == "precision" or row[name] != row["precision"])

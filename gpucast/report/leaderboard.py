@@ -49,6 +49,7 @@ _ABOUT = {
     "llm-source": "Training of language models, under a framework and on a cluster that were not fitted to.",
     "generation-model": "Token generation, by models that were not fitted to: each of five folds in turn, pooled. The "
     "error is that of the time per token where it was measured, and otherwise that of the whole request.",
+    "generation-source": "Token generation in each source in turn, with no term of that source or its hosts.",
     "generation-gpu": "Token generation on the L4, RTX 5090, RTX 6000 Ada and V100S, known only by their spec sheets.",
     **dict.fromkeys(VERSION_1_SPLITS.values(), "From an earlier gpucast, which held out four groups of GPUs in turn."),
     CHECKPOINT_SPLIT: "A checkpoint on the given measurements. Any that it was trained on flatter it.",

@@ -138,6 +138,19 @@ def _asked(row: Row, name: str) -> Any:
     return row[name] if name in row else row["settings"].get(name)
 
 
-def generation_table(table: Table) -> str:
-    has_several = any(row["gpus"] != 1 for row in table.rows)
-    return sweep_table(table, [name for name in _GENERATION_NUMBERS if has_several or name != "tokens_per_s_per_gpu"])
+def generation_table(table: Table, limited: Sequence[str] = ()) -> str:
+    """`limited` are the columns that the limits test."""
+    rows = [row for row in table.rows if row["error"] is None]
+    numbers = [*_GENERATION_NUMBERS]
+    if all(row["gpus"] * row["replicas"] == 1 for row in rows):
+        numbers.remove("tokens_per_s_per_gpu")
+    if any(row["request_rate"] for row in rows):
+        numbers = [
+            "first_token_ms",
+            *(limited or ["first_token_p99_ms"]),
+            "token_ms",
+            "token_range_ms",
+            "max_request_rate",
+        ]
+        numbers += ["cost_per_million_tokens", "cost_per_month"]
+    return sweep_table(table, list(dict.fromkeys([*numbers, *limited])))

@@ -195,11 +195,11 @@ def step_times(c: Mapping[str, Array], columns: HeadColumns, xp: Any = arrays) -
 
 
 def generation_times(c: Mapping[str, Array], columns: HeadColumns, xp: Any = arrays) -> GenerationTimes:
-    """Like `step_times`, but each question's times. The columns must also hold the weights of its `Timeline`."""
+    """Like `step_times`, but each question's times. The columns must also hold the weights of its `Timeline`, as `in_NAME`."""
     (step, question), times = columns, step_times(c, columns, xp)
 
     def total(weights: str, values: Array = times.step_ms) -> Array:
-        return xp.sum_by(step[weights] * values, step["owner"], len(question["context"]))
+        return xp.sum_by(step[f"in_{weights}"] * values, step["owner"], len(question["context"]))
 
     decode_ms, token_ms = total("decode"), total("token")
     kernels_ms, communication_ms = total("decode", times.kernels_ms), total("decode", times.communication_ms)

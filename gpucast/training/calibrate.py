@@ -36,7 +36,7 @@ from gpucast.training.generation_head import (
 from gpucast.training.plausibility import check_memory, check_ratios, refusal
 from gpucast.training.scoring import answer_rows
 
-MIN_ROWS = 4
+MIN_ROWS = 4  # of steps. One run of generation is enough, since the priors hold its factors
 MAX_ROWS = 240  # in one fit; more add time and no accuracy to a dozen terms
 _FOLDS = 4
 _FIRST_TOKEN, _TOKEN, _WHOLE = range(len(TIMES))
@@ -276,8 +276,8 @@ def _folds(rows: list[Measurement]) -> np.ndarray:
 
 
 def _check_count(name: str, kind: _Kind, rows: list[Measurement]) -> None:
-    if kind is _GENERATION and len(rows) < MIN_ROWS:
-        raise GpucastError(f"Calibration needs {MIN_ROWS} timed generation runs on the {name}, and has {len(rows)}.")
+    if kind is _GENERATION and not rows:
+        raise GpucastError(f"Calibration needs a timed generation run on the {name}, and has 0.")
     if kind is _STEPS and (count := sum(row.workload.gpus == 1 for row in rows)) < MIN_ROWS:
         raise GpucastError(f"Calibration needs {MIN_ROWS} timed rows on one {name}, and the data has {count}.")
 

@@ -210,11 +210,17 @@ def _fit_terms(
         return (weights * F.smooth_l1_loss(log_times, log_measured, reduction="none", beta=_HUBER)).sum()
 
     for count in iterations:
-        parts = scheduled(head, cases.inputs, origins).columns
-        columns = HeadColumns(*({name: torch.tensor(each) for name, each in part.items()} for part in parts))
+        columns = _tensors(scheduled(head, cases.inputs, origins).columns)
         fitted = fit(head.factors, origins, partial(loss, columns), free=free, iterations=count)
         head = replace(head, factors=fitted.factors)
     return head.factors
+
+
+def _tensors(columns: HeadColumns) -> HeadColumns:
+    """A rate reaches few of the steps that were priced for it, and the others would only slow the fit."""
+    used = np.flatnonzero(sum(abs(values) for name, values in columns.steps.items() if name.startswith("in_")))
+    steps = {name: torch.tensor(values[used]) for name, values in columns.steps.items()}
+    return HeadColumns(steps, {name: torch.tensor(values) for name, values in columns.questions.items()})
 
 
 def _fit_intervals(intervals: Factors, cases: GenerationCases) -> Factors:

@@ -13,7 +13,7 @@ from gpucast.io.text import printable
 def command(
     data: Annotated[
         list[str] | None,
-        typer.Argument(help="A crawl, a table of steps or serving runs, timm's output, or a calibration to refit."),
+        typer.Argument(help="A crawl, a table, the output of timm's or vLLM's benchmark, or a calibration to refit."),
     ] = None,
     out: Annotated[Path | None, typer.Option(help="The result's folder. A calibration in it is added to.")] = None,
     gpu: Annotated[str | None, typer.Option(help="The device's name or spec file, if the data lacks it.")] = None,
@@ -66,6 +66,12 @@ def _calibrate(data: list[str], out: Path, gpu: str | None, checkpoint: str | No
             print(f"Its host runs at {host} times the typical speed. On other GPUs, give --host {host}.")
         else:
             engines = " and ".join(details["engines"])
+            if report.rows == 1:
+                print(
+                    f"{printable(report.gpu)}: 1 generation run under {engines}, which was {report.mape_before:.1f}% off."
+                )
+                print("No run is left to test the fit on, so the intervals stay as wide as that error.")
+                continue
             print(f"{printable(report.gpu)}: {report.rows} generation runs under {engines}. {errors}")
         if (before := details.get("first_token_mape_before")) is not None:
             after = details["first_token_mape_after"]

@@ -20,7 +20,7 @@ def command(
         list[str] | None,
         typer.Option(
             help="model, family, gpu, gpu-probed, kernel, source, neusight, cluster, scale, llm-model, llm-source, "
-            "generation-model or generation-gpu. Default: all."
+            "generation-model, generation-gpu or generation-source. Default: all."
         ),
     ] = None,
     method: Annotated[

@@ -1,10 +1,9 @@
-import json
 from typing import Annotated, Any
 
 import typer
 
 from gpucast.cli.options import Checkpoint, Json, Prices, keyword_flags, several, split_values
-from gpucast.cli.rows import Csv, Out, Plot, check_outputs, write_rows
+from gpucast.cli.rows import Csv, Out, Plot, check_outputs, json_text, write_rows
 from gpucast.errors import GpucastError
 from gpucast.forecast.choice import GenerationChoice
 from gpucast.forecast.request import GENERATION_KEYWORDS
@@ -41,7 +40,7 @@ def command(
     explain, depth = explain or depth is not None, DEPTH if depth is None else depth
     if grid.is_one_question and not (as_csv or out or plot):
         prediction, tree = grid.answer_one(explain, depth)
-        print(json.dumps(prediction.to_dict(), indent=2) if as_json else prediction)
+        print(json_text(prediction.to_dict()) if as_json else prediction)
         if tree and not as_json:
             from gpucast.report.explanation import token_table
 
@@ -55,7 +54,7 @@ def command(
 
     with progress_bars() as show:
         found = grid.answer_all(show)
-    write_rows(found, lambda: generation_table(found), as_csv, as_json, out)
+    write_rows(found, lambda: generation_table(found, [limit.column for limit in choice.limits]), as_csv, as_json, out)
     if plot:
         from gpucast.report.generation_plot import generation_picture
 

@@ -91,10 +91,13 @@ def _measurement(row: dict[str, str]) -> Measurement | LeftOut:
             return LeftOut("fewer GPUs than the weights need")
 
     numbered = re.match(r"\d+\.\d+\.\d+", row["backend_version"])
+    if not numbered and "measured" not in facts:
+        return LeftOut("neither a release nor a date")
     version = numbered[0] if numbered else _RELEASES[facts["measured"]][row["backend"]]
-    requests: dict[str, Any] = {"prompt_tokens": int(row["isl"]), "output_tokens": int(row["osl"]), "cuda_graphs": True}
-    if is_inferencemax:
-        requests = inferencex_requests(int(row["isl"]), int(row["osl"]), concurrency)
+    requests = inferencex_requests(int(row["isl"]), int(row["osl"]), concurrency)
+    if not is_inferencemax:
+        # NVIDIA's first tokens are far too soon for equal requests that stay in step, and fit the same protocol.
+        requests |= {"prompt_tokens": int(row["isl"]), "output_tokens": int(row["osl"])}
     # No column gives the cache's format. InferenceMAX's script asks for fp8 for the 70B. That TensorRT-LLM takes it
     # from a quantised checkpoint, and that the runs on Blackwell ask for it, is assumed.
     asks_for_fp8 = is_inferencemax and (model not in _EXPERTS or device.architecture == "Blackwell")
