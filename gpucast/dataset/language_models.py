@@ -36,13 +36,17 @@ def gpt_recipe(
     return decoder_recipe("gpt2", seq_len, attention, **sizes, **dropouts, **fields)
 
 
+def has_experts(recipe: Recipe) -> bool:
+    return "num_experts_per_tok" in json.loads(recipe.config)
+
+
 def training_workload(
     *,
     micro_batch: int,
     global_batch: int,
     gpus: int,
     gpus_per_node: int = 8,
-    link: str = "nvlink",
+    link: str | None = "nvlink",
     network: str | None = None,
     **keywords: Any,
 ) -> Workload:

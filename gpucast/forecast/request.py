@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gpucast.errors import GpucastError
+from gpucast.frameworks import FRAMEWORKS
 from gpucast.generation import Generation
 from gpucast.graph.quantisation import SIXTEEN_BITS
 from gpucast.hardware.catalogue import find_device
 from gpucast.hardware.device import Device
 from gpucast.hardware.links import DEFAULT_NETWORK, is_network_name
 from gpucast.hardware.nodes import NodeType, known_instance, usual_node
-from gpucast.models.recipe import Recipe
+from gpucast.models.recipe import ATTENTION_CHOICES, Recipe
 from gpucast.predictor.predictor import Predictor
 from gpucast.schema import check_keywords, keyword, keywords_of, plain
 from gpucast.workload import GLOBAL_BATCH, MAX_BATCH, PRECISIONS, Workload
@@ -105,7 +106,7 @@ class Request(NamedTuple):
 # Those of `predict` that the commands take as flags, and `sweep` as axes. A user's defaults for the node are not
 # those of a stored measurement, which has to keep its meaning.
 _FOR_USERS: dict[str, dict[str, Any]] = {
-    "attention": {"default": None, "help": "fused (or sdpa, flash) or explicit (or eager). Default: fused if it can."},
+    "attention": {"default": None, "help": f"{ATTENTION_CHOICES}. Default: fused if it can."},
     "gpus_per_node": {"default": None, "help": "GPUs in each node. Default: as this GPU is usually rented."},
     "network": {"help": "Between nodes: ethernet-10g, efa-3200g ... or a spec file. Default: the usual node's."},
 }
@@ -207,6 +208,20 @@ def check_agreement(workload: Workload) -> None:
         raise GpucastError(
             f"weights {workload.weights} contradicts precision {workload.precision}. Give precision {workload.weights}."
         )
+    if workload.virtual_stages > 1 and mesh.pipeline == 1:
+        raise GpucastError("virtual_stages interleaves a pipeline, so it needs pipeline_parallel.")
+    if workload.framework_name not in workload.able_frameworks:
+        raise GpucastError(_why_not_its_framework(workload))
+
+
+def _why_not_its_framework(workload: Workload) -> str:
+    lacking = {
+        name: " or ".join(filter(each.lacks.__contains__, workload.features)) for name, each in FRAMEWORKS.items()
+    }
+    if able := workload.able_frameworks:
+        name = workload.framework_name
+        return f"The framework {name} cannot run {lacking[name]}. Give framework {' or '.join(able)}, which can."
+    return f"No framework runs all of this: {'; '.join(f'{name} has no {what}' for name, what in lacking.items())}."
 
 
 def layer_names(given: Any) -> tuple[str, ...]:

@@ -6,9 +6,11 @@ import sys
 import torch
 from torch import nn
 
+from gpucast.capture.prepare.flash import fuse_attention
 from gpucast.capture.prepare.layers import transformers_models
 from gpucast.capture.prepare.lora import add_adapters
-from gpucast.capture.prepare.recompute import recompute_attention, recompute_blocks
+from gpucast.capture.prepare.recompute import recompute_attention, recompute_blocks, recomputes_blocks
+from gpucast.graph.backend import ATTENTION_LIBRARIES, FLASH_LIBRARIES
 from gpucast.workload import Precision, Workload
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -20,7 +22,7 @@ def prepare(module: nn.Module, workload: Workload, attention: str = "fused", own
     Args:
         module: The model, on any device.
         workload: How it is run.
-        attention: As `Recipe.attention`. Only "explicit" changes the module.
+        attention: As `Recipe.attention`. "explicit" and a library's name change the module.
         own_dtypes: Whether float32 weights stay so and 16-bit ones stay 16-bit.
     """
     numerics, training = workload.numerics, workload.mode == "train"
@@ -29,13 +31,27 @@ def prepare(module: nn.Module, workload: Workload, attention: str = "fused", own
             tensor.data = tensor.data.to(dtype)
     if attention == "explicit":
         _spell_out_attention(module)
+    elif attention in ATTENTION_LIBRARIES:
+        fuse_attention(module, without_masks=attention in FLASH_LIBRARIES)
     if training and workload.recompute != "none":
         (recompute_blocks if workload.recompute == "full" else recompute_attention)(module)
     if not workload.lora:
         return []
     # peft trains adapters in float32 whatever the model's dtype. Over master weights, it is the masters that are so.
     adapters = getattr(torch, numerics.weights) if training and numerics.master else torch.float32
-    return add_adapters(module, workload.lora, workload.lora_targets, adapters)
+    keeps_activations = training and workload.recompute != "full" and not recomputes_blocks(module)
+    return add_adapters(module, workload.lora, workload.lora_targets, adapters, keeps_activations)
+
+
+def autocast_dtype(workload: Workload) -> torch.dtype | None:
+    """The dtype of the autocast that the forward pass runs under, if any.
+
+    Float32 adapters on a 16-bit model are trained under one, as by the Trainer's bf16 flag. Without it, their matmuls
+    and the sums with their results would be float32 too, which takes a quarter longer.
+    """
+    numerics = workload.numerics
+    has_wide_adapters = workload.lora and workload.mode == "train" and numerics.is_16_bit and not numerics.master
+    return getattr(torch, numerics.arithmetic) if numerics.autocast or has_wide_adapters else None
 
 
 def step_dtype(dtype: torch.dtype, numerics: Precision, own_dtypes: bool, is_input: bool) -> torch.dtype:
