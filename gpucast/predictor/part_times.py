@@ -27,12 +27,11 @@ COLUMNS = (*KERNEL_CLASSES, "floor_ms", "launching_ms")
 _SHORTEST = 8  # length of the grid. A shorter one takes as long
 _PAIRS_PER_PASS = 40_000
 _POWER = 1.5
-# Takes what a part needs at its smallest size out of each class, and into `few_rows` or `latency`.
+# Takes what a part needs at its smallest size out of each class, and into `few_rows`, `few_experts` or `latency`.
 _MOVES = np.zeros((len(COLUMNS), len(COLUMNS)))
-for _name in ("products", "decode_attention", "prefill_attention", "copies", "other_kernels"):
-    _MOVES[
-        COLUMNS.index(_name), [COLUMNS.index(_name), COLUMNS.index("few_rows" if _name == "products" else "latency")]
-    ] = -1, 1
+for _name in ("products", "experts", "decode_attention", "prefill_attention", "copies", "other_kernels"):
+    _least = {"products": "few_rows", "experts": "few_experts"}.get(_name, "latency")
+    _MOVES[COLUMNS.index(_name), [COLUMNS.index(_name), COLUMNS.index(_least)]] = -1, 1
 
 
 class _Surface(NamedTuple):
@@ -135,12 +134,12 @@ def _one_pass(ensemble: Ensemble, sized: Sequence[_Sized], settings: Sequence[Se
     pair_ms *= (device_ms / np.bincount(setting, pair_ms))[setting]  # a calibrated system has a factor on the sum
     floor_ms = np.concatenate([each.weight_bytes for each in sized]) * count / batch.settings["bytes_per_ms"][setting]
     classes = np.concatenate([each.classes for each in sized])
-    dense_ms = floor_ms * (classes == KERNEL_CLASSES.index("products"))
+    dense_ms, experts_ms = (floor_ms * (classes == KERNEL_CLASSES.index(name)) for name in ("products", "experts"))
     cells = len(sized) * len(COLUMNS)
-    table = np.bincount(setting * len(COLUMNS) + classes, (pair_ms - dense_ms).clip(min=0), cells).reshape(
+    table = np.bincount(setting * len(COLUMNS) + classes, (pair_ms - dense_ms - experts_ms).clip(min=0), cells).reshape(
         len(sized), -1
     )
-    for name, values in (("weights", dense_ms), ("floor_ms", floor_ms)):
+    for name, values in (("weights", dense_ms), ("expert_weights", experts_ms), ("floor_ms", floor_ms)):
         table[:, COLUMNS.index(name)] = np.bincount(setting, values)
     table[:, COLUMNS.index("launching_ms")] = host_ms
     return table

@@ -23,9 +23,10 @@ TIMES = "first_token_ms", "token_ms", "latency_ms"
 
 # The parts of a step's kernels that have a factor each. `weights` is the time to read the dense layers' weights at the
 # nominal bandwidth, `few_rows` what their matmuls take beyond that for one token, and `latency` what the kernels
-# without weights take for one token. The rest is what more tokens add.
+# without weights take for one token. The rest is what more tokens add. The experts have the same three parts,
+# of which `expert_weights` follows how many a batch reaches.
 KERNEL_CLASSES = (
-    *("weights", "few_rows", "latency", "products", "experts"),
+    *("weights", "few_rows", "latency", "products", "expert_weights", "few_experts", "experts"),
     *("decode_attention", "prefill_attention", "copies", "other_kernels"),
 )
 
@@ -34,13 +35,13 @@ _GROUPS = "matmuls", "experts", "attention", "small", "exchange", "cpu", "launch
 _SPREADS = {
     "family": (0.2, 0.3, 0.3, 0.5, 0.5, 0, 0.5, 0.7, 0.7, 0.1, 0.5),
     "engine": (0.03, 0.2, 0.15, 0.2, 0.3, 0.3, 0.3, 0.7, 0.5, 0.1, 0),
-    "release": (0.01, 0.15, 0.1, 0.1, 0.2, 0.2, 0.15, 0.5, 0.3, 0, 0.3),
-    "format": (0.2, 0.2, 0, 0.3, 0, 0, 0.3, 0, 0, 0, 0),
+    "release": (0.005, 0.05, 0.03, 0.03, 0.06, 0.06, 0.05, 0.15, 0.1, 0, 0.1),
+    "format": (0.08, 0.08, 0, 0.12, 0, 0, 0.12, 0, 0, 0, 0),
     "option": (0, 0.2, 0, 0, 0.2, 0, 0.3, 0, 0, 0, 0),
     "vendor": (0.15, 0.3, 0.3, 0.3, 0.3, 0, 0.3, 0, 0, 0.2, 0),
     # Only a measurement has the next four.
     "library": (0.3, 0.3, 0, 0, 0, 0, 0.3, 0, 0, 0, 0),
-    "source": (0, 0, 0, 0, 0, 0.15, 0, 0.15, 0.3, 0, 0),
+    "source": (0, 0.1, 0, 0, 0.1, 0.4, 0.1, 0.5, 0.5, 0.1, 0),
     "system": (0.02, 0.1, 0.1, 0.05, 0.2, 0.6, 0.15, 0.15, 0.3, 0.2, 0),
     "stack": (0.5, 0.5, 0.7, 0.7, 1, 0.5, 0.5, 1, 2, 0, 0),
     "calibration": (0.15, 0.2, 0.2, 0.3, 0.4, 0.5, 0.3, 0.5, 0.7, 0.3, 0),
@@ -59,6 +60,8 @@ FACTORS = {
     "few_rows": _factor(1, 1, "small"),
     "latency": _factor(0.6, 1, "small"),
     "products": _factor(1, 1, "matmuls"),
+    "expert_weights": _factor(1, 1, "experts"),
+    "few_experts": _factor(1, 1, "experts"),
     "experts": _factor(1, 1, "experts"),
     "decode_attention": _factor(1, 1, "attention"),
     "prefill_attention": _factor(1, 1, "attention"),

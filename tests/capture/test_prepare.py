@@ -160,7 +160,13 @@ def test_float32_adapters_on_a_16_bit_model_are_trained_under_autocast(mode, dty
 
 def test_adapters_on_experts_keep_a_copy_of_the_experts_as_real_peft_does():
     transformers = pytest.importorskip("transformers")
-    sizes = {"hidden_size": 64, "moe_intermediate_size": 48, "num_experts": 32, "num_experts_per_tok": 2, "head_dim": 16}
+    sizes = {
+        "hidden_size": 64,
+        "moe_intermediate_size": 48,
+        "num_experts": 32,
+        "num_experts_per_tok": 2,
+        "head_dim": 16,
+    }
     model = transformers.Qwen3MoeForCausalLM(transformers.Qwen3MoeConfig(**sizes, num_hidden_layers=2, vocab_size=50))
     ids, workload = torch.zeros(1, 2, dtype=torch.long), Workload(mode="train", lora=2)
     graph = capture_module(model, ids, None, workload)

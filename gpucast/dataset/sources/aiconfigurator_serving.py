@@ -96,8 +96,8 @@ def _measurement(row: dict[str, str]) -> Measurement | LeftOut:
     version = numbered[0] if numbered else _RELEASES[facts["measured"]][row["backend"]]
     requests = inferencex_requests(int(row["isl"]), int(row["osl"]), concurrency)
     if not is_inferencemax:
-        # NVIDIA's first tokens are far too soon for equal requests that stay in step, and fit the same protocol.
-        requests |= {"prompt_tokens": int(row["isl"]), "output_tokens": int(row["osl"])}
+        # Most of NVIDIA's first tokens are too soon for requests that stay in step, so its lengths are taken to vary.
+        requests |= {"prompt_tokens": int(row["isl"]), "output_tokens": int(row["osl"]), "length_spread": 0.02}
     # No column gives the cache's format. InferenceMAX's script asks for fp8 for the 70B. That TensorRT-LLM takes it
     # from a quantised checkpoint, and that the runs on Blackwell ask for it, is assumed.
     asks_for_fp8 = is_inferencemax and (model not in _EXPERTS or device.architecture == "Blackwell")
