@@ -180,6 +180,12 @@ def generation():
     whole_process("Generation, empty cache", command := f"generation {name} --gpu h100")
     cached = python("-m", "gpucast", *command.split(), cache=os.environ["GPUCAST_CACHE"])
     compare("generation, cached graphs / import torch", cached, python("-c", "import torch"))
+    for title, flags in (
+        ("a rate", "--request-rate 10"),
+        ("the fewest replicas", "--request-rate 100 --replicas min --max-first-token-ms 300 --percentile 99"),
+    ):
+        asked = python("-m", "gpucast", *command.split(), *flags.split(), cache=os.environ["GPUCAST_CACHE"])
+        compare(f"generation, {title} / import torch", asked, python("-c", "import torch"))
     architecture = find_architecture(name)
     config = transformers.AutoConfig.for_model(architecture.model_type, **architecture.fields)
     with torch.device("meta"):

@@ -67,7 +67,7 @@ def longest_context(rank: Rank, generation: Generation) -> int:
 def _served(rank: ServedRank, generation: Generation, batch: int, room: Room) -> GenerationMemory:
     step, weight_bytes, ranks = rank.step, rank.weight_bytes, rank.config.attention_replicas
     settings = settings_of(generation, room.device, rank.config.gpus)
-    context = step.context(generation.prompt_tokens, generation.output_tokens) + PAGE_TOKENS / 2
+    context = step.context(generation.prompt_tokens, generation.output_tokens)
     shared_bytes = rank.cache_bytes(generation.shared_prefix_tokens) - rank.cache_bytes(0)
     request_bytes = max(rank.cache_bytes(context) - shared_bytes, 1)
     if step.facts.prompt == "decoder":
@@ -95,7 +95,8 @@ def _served(rank: ServedRank, generation: Generation, batch: int, room: Room) ->
 
     # An engine does not start unless its longest request fits. Under data-parallel attention that lies on one GPU.
     longest_bytes = max(ranks * rank.cache_bytes(longest_context(rank, generation)), request_bytes + shared_bytes)
-    max_batch = min(int((pool_bytes - shared_bytes) // request_bytes), MAX_BATCH) if longest_bytes <= pool_bytes else 0
+    paged_bytes = max(rank.cache_bytes(context + PAGE_TOKENS / 2) - shared_bytes, 1)  # a last page is half empty
+    max_batch = min(int((pool_bytes - shared_bytes) // paged_bytes), MAX_BATCH) if longest_bytes <= pool_bytes else 0
     running = max(min(batch, max_batch, settings.max_running), 1)
     cache_bytes = round(shared_bytes + running * request_bytes)
     least_bytes = weight_bytes + working_bytes + outside_bytes + longest_bytes

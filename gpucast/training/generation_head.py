@@ -167,14 +167,22 @@ def _fit_head(cases: GenerationCases, iterations: Sequence[int] = _ITERATIONS) -
     questions = cases.inputs.questions
     releases = {release_origin(each.generation) for each in questions if each.generation.release}
     head = GenerationHead(factors=Factors(FACTORS, {name: {} for name in releases}))
-    origins = [head_origins(head, question) for question in questions]
+    # Engines tune some models and formats more than others. The fit keeps that out of the other terms, and then drops it.
+    origins = [
+        (
+            *head_origins(head, question),
+            f"tuning/{row.architecture}/{question.generation.engine}/{row.workload.weights}",
+        )
+        for row, question in zip(cases.rows, questions, strict=True)
+    ]
     free = {name for own in set(origins) for name in own if kind_of(name) != "calibration"}
     measured = defaultdict(set)
     for question in questions:
         if not _is_untuned(question):
             measured[question.setting.device.name].add(question.generation.engine)
+    factors = _fit_terms(head, cases, origins, _row_weights(cases), iterations, free)
     return GenerationHead(
-        factors=_fit_terms(head, cases, origins, _row_weights(cases), iterations, free),
+        factors=factors.without(lambda name: kind_of(name) == "tuning"),
         measured={name: sorted(engines) for name, engines in sorted(measured.items())},
     )
 

@@ -1,5 +1,6 @@
 import hashlib
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -70,8 +71,15 @@ def test_the_unseen_gpus_reach_neither_the_head_nor_the_network():
     assert {steps[index].device.name for index in seen} == {"T4", "L40S"}
 
 
-@pytest.mark.parametrize("split", ["llm-model", "llm-source", "generation-model"])
-def test_three_splits_stand_on_the_network_of_cluster(split):
+def test_a_source_of_generation_is_held_out_with_all_its_parts():
+    names = ("argonne", "argonne-amd", "aiconfigurator-serving", "aiconfigurator-experts", "qwen")
+    rows = [replace(GENERATION[0], source=name) for name in names]
+    runs = language_runs("generation-source", rows)
+    assert [(run.test.tolist(), run.train.size) for run in runs] == [([2, 3], 3), ([0, 1], 3), ([4], 4)]
+
+
+@pytest.mark.parametrize("split", ["llm-model", "llm-source", "generation-model", "generation-source"])
+def test_four_splits_stand_on_the_network_of_cluster(split):
     steps = [row("timm", layers, gpus=gpus) for layers in range(1, 40) for gpus in (1, 2)]
     (run,), cluster = split_runs(split, steps), split_runs("cluster", steps)[0]
     assert (list(run.train), list(run.validation)) == (list(cluster.train), list(cluster.validation))

@@ -128,13 +128,14 @@ def test_limits_keep_the_rows_that_meet_them_and_say_why_none_does(model):
     none = predict_generation(model, max_token_ms=0.001, **axes)
     assert none.empty
     assert "has room for" in predict_generation(model, gpu="L4", batch=10**6, fits=True).attrs["warnings"][0]
-    assert "H100-SXM with 1 request" in none.attrs["warnings"][0]
+    assert "H100-SXM at batch 1" in none.attrs["warnings"][0]
     assert "max_token_ms is 0.001" in none.attrs["warnings"][0]
 
 
 def test_max_is_the_most_requests_that_fit_and_meet_the_limits(model):
-    full = predict_generation(model, gpu="L4", batch="max")
+    full = predict_generation(model, gpu="L4", batch="max", max_running=4096)
     assert (full.batch, full.waves) == (full.max_batch, 1)
+    assert predict_generation(model, gpu="L4", batch="max").batch == 256 < full.batch
     limit_ms = 2 * predict_generation(model, gpu="L4", concurrency=1).token_ms
     [most] = predict_generation(model, gpu="L4", concurrency="max", max_token_ms=limit_ms)["concurrency"]
     within, beyond = predict_generation(model, gpu="L4", concurrency=[most, most + 1])["token_ms"]

@@ -57,6 +57,15 @@ def test_a_batch_beyond_the_cache_runs_in_waves():
     assert latency_ms[1] == pytest.approx(2 * latency_ms[0])
 
 
+def test_at_a_rate_the_requests_at_once_follow_littles_law():
+    (first_ms, token_ms, latency_ms), swamped = fit_roofline([])(
+        [row(request_rate=n, requests=1000) for n in (5, 500)]
+    ).T
+    full_ms = fit_roofline([])([row(batch=round(1 + 5 * latency_ms / 1000), steady=True)])[1, 0]
+    assert token_ms == pytest.approx(full_ms, rel=0.02)
+    assert swamped[0] > 100 * first_ms
+
+
 @pytest.mark.parametrize("fit", [fit_fitted_roofline, fit_trees])
 def test_a_fit_carries_a_slow_machine_over_to_another_model(fit):
     def timed(models):

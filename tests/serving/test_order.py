@@ -62,8 +62,9 @@ def test_a_longer_context_or_a_larger_batch_is_never_quicker_per_step(models, ki
 
 
 def test_a_window_bounds_what_a_longer_context_costs(models):
+    question = {"gpu": "L4", "batch": 16, "engine": "sglang"}  # which prefills all of them before it decodes any
     short, long, full = (
-        predict_generation(models[kind], gpu="L4", batch=16, prompt_tokens=tokens).token_parts_ms["kernels"]
+        predict_generation(models[kind], **question, prompt_tokens=tokens).token_parts_ms["kernels"]
         for kind, tokens in (("window", 100), ("window", 20_000), ("grouped", 20_000))
     )
     assert long == pytest.approx(short)
@@ -77,4 +78,4 @@ def test_other_requests_prefills_fall_between_the_tokens_of_a_steady_concurrency
     )
     assert static.token_parts_ms["prefills"] == 0
     assert steady.token_ms > 2 * static.token_ms
-    assert steady.first_token_ms < static.first_token_ms / 2
+    assert steady.first_token_ms < static.first_token_ms

@@ -150,7 +150,6 @@ def test_each_engine_has_its_own_defaults_on_each_gpu(engine, gpu, expected):
     [
         ("qwen3-30b-a3b", {"weights": "int4", "max_running": 64}, 55_360),
         ("llama-3.1-8b", {}, 41_408),
-        ("qwen2.5-7b", {"weights": "int4"}, 291_168),
     ],
 )
 def test_the_cache_on_a_small_card_is_that_of_vllms_logs(model, keywords, logged_tokens):

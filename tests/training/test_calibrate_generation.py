@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shlex
 import shutil
 from pathlib import Path
 
@@ -61,6 +62,37 @@ def test_serving_runs_correct_their_engine_on_their_device_alone(cli, tmp_path, 
     assert "L4: 8 generation runs under vllm" in cli("calibrate", more, "--checkpoint", mine, "--out", mine)[1]
 
 
+def benchmark_result(answer, factor):
+    """What `vllm bench serve` saves for the answer's own command, on a server that takes `factor` times as long."""
+    words = shlex.split(answer.benchmark)
+    flags = dict(itertools.pairwise(words))
+    count, concurrency = int(flags["--num-prompts"]), flags.get("--max-concurrency")
+    return {
+        **{"date": "20260101-120000", "backend": "openai", "label": None, "model_id": flags["--model"]},
+        **dict(word.split("=") for word in words[words.index("--metadata") + 1 :]),
+        **{"num_prompts": count, "completed": count, "failed": 0, "duration": 60.0, "burstiness": 1.0},
+        "request_rate": float(flags["--request-rate"]) if "--request-rate" in flags else "inf",
+        "max_concurrency": concurrency and int(concurrency),
+        "total_input_tokens": count * int(flags["--random-input-len"]),
+        "total_output_tokens": count * int(flags["--random-output-len"]),
+        **{"median_ttft_ms": factor * answer.first_token_p50_ms, "mean_tpot_ms": factor * answer.token_ms},
+    }
+
+
+@pytest.mark.parametrize("load", [{"concurrency": 8}, {"request_rate": 2.0}])
+def test_one_result_of_the_printed_benchmark_calibrates_its_question(cli, tmp_path, model, load):
+    asked = {"gpu": "L4", "weights": "fp8", "length_spread": 0.5, "requests": 80, **load}
+    before = gpucast.predict_generation(model, **asked)
+    (path := tmp_path / "vllm-result.json").write_text(json.dumps(benchmark_result(before, 1.3)))
+    assert "Give --gpu" in cli("calibrate", path, "--out", tmp_path / "mine")[2]
+    code, out, error = cli("calibrate", path, "--gpu", "L4", "--out", tmp_path / "mine")
+    assert (code, "1 generation run under vllm" in out) == (0, True), error
+    after = gpucast.predict_generation(model, checkpoint=tmp_path / "mine", **asked)
+    assert after.token_ms == pytest.approx(1.3 * before.token_ms, rel=0.08)
+    (row,) = calibration_rows(tmp_path / "mine")
+    assert (row.workload.weights, row.generation.length_spread, row.generation.requests) == ("fp8", 0.5, 80)
+
+
 def test_a_crawl_may_hold_generation_beside_fine_tuning(cli, tmp_path, model):
     rows = []
     for batch in (1, 2, 4, 8):
@@ -83,11 +115,10 @@ def test_a_crawl_may_hold_generation_beside_fine_tuning(cli, tmp_path, model):
     assert len(calibration_rows(tmp_path / "mine")) == 9
 
 
-def test_too_few_runs_and_times_in_the_wrong_unit_are_refused(cli, tmp_path, model):
+def test_times_in_the_wrong_unit_are_refused(cli, tmp_path, model):
     def message(**table):
         return cli("calibrate", serving_table(tmp_path / "runs.csv", model, **table), "--out", tmp_path / "mine")[2]
 
-    assert "needs 4 timed generation runs on the L4, and has 2" in message(batches=(1,))
     for unit in ("us", "s"):
         assert "runs.csv, line " in (text := message(unit=unit))
         assert "cannot have a token_ms of" in text

@@ -27,12 +27,19 @@ def select(source, model, **keys):
     ("source", "published", "kept"),
     [
         ("argonne", 4772 + 30 + 37 + 116 + 48 + 161, {"argonne": 1271, "argonne-amd": 1032}),
-        ("aiconfigurator-serving", 5221, {"aiconfigurator-serving": 1037, "aiconfigurator-experts": 1029}),
+        ("aiconfigurator-serving", 5221, {"aiconfigurator-serving": 1037, "aiconfigurator-experts": 1259}),
         ("qwen", 794 + 8, {"qwen": 766}),
         ("accelmark", 183 + 157, {"accelmark": 179}),
-        ("ml-energy", 515, {"ml-energy": 365}),
+        ("ml-energy", 515, {"ml-energy": 408}),
         ("optimum", 118, {"optimum": 118}),
         ("llm-energy", 306, {"llm-energy": 276}),
+        ("inferencex", 2 * 435, {"inferencex": 127}),
+        ("inferno", 320, {"inferno": 305}),
+        ("kyuz0", 40, {"kyuz0": 40}),
+        ("inference-lab", 18, {"inference-lab": 18}),
+        ("llmservingsim-serving", 4, {"llmservingsim-serving": 4}),
+        ("sglang-cookbook", 51, {"sglang-cookbook": 51}),
+        ("gpustack", 162, {"gpustack": 49}),
     ],
 )
 def test_every_row_is_kept_or_counted(source, published, kept):
@@ -105,7 +112,7 @@ def test_accelmark():
     links = {row["gpu"]: row["link"] for row in select("accelmark", "llama-3-70b", gpus=8)}
     assert (links["H200"], links["RTX-A6000"]) == ("nvlink", "pcie")
     long = select("accelmark", "llama-3.1-8b", gpu="A100-SXM4-80GB", prompt_tokens=28_620)
-    assert {(row["engine_version"], row["cuda_graphs"]) for row in long} == {("0.7.3", False), ("0.20.1", True)}
+    assert {(row["engine_version"], row["cuda_graphs"]) for row in long} == {("0.7.3", False), ("0.20.1", None)}
     assert len({row["gpu"] for row in rows_of("accelmark")}) == 16
 
 
@@ -120,8 +127,9 @@ def test_ml_energy():
     # The mean answer has 397 tokens, and a running one is about twice as long.
     (row,) = select("ml-energy", "llama-3.1-8b", gpu="H100-SXM", batch=8)
     assert row["median_gap"]
-    assert row["output_tokens"] == pytest.approx(780, rel=0.15)
-    assert {row["expert_parallel"] for row in select("ml-energy", "deepseek-v3", gpus=8)} == {True}
+    assert row["output_tokens"] * (1 + row["length_spread"] ** 2 / 3) == pytest.approx(780, rel=0.15)
+    assert {row["expert_parallel"] for row in select("ml-energy", "deepseek-v3", gpus=8)} == {8}
+    assert select("ml-energy", "nemotron-nano-9b-v2")
 
 
 @pytest.mark.parametrize(
@@ -148,3 +156,53 @@ def test_llm_energy(model, batch, tokens_per_s):
     (row,) = select("llm-energy", model, batch=batch, table="longform")
     assert 1000 * batch * row["output_tokens"] / row["latency_ms"] == pytest.approx(tokens_per_s)
     assert row["prompt_tokens"] < 100
+
+
+@pytest.mark.parametrize(
+    ("source", "model", "keys", "times"),
+    [
+        (
+            "inferencex",
+            "deepseek-r1",
+            {"gpu": "MI300X", "engine_version": "0.5.12", "batch": 16, "prompt_tokens": 922, "output_tokens": 922},
+            (161.1, 20.99),  # the second is the median, which the mean is close to
+        ),
+        (
+            "inferno",
+            "llama-3.1-8b",
+            {"prompt_tokens": 1024, "output_tokens": 256, "request_rate": 10.08},
+            (41.81, 11.0),
+        ),
+        ("kyuz0", "llama-3.1-8b", {"gpu": "RTX-4090", "request_rate": 4, "max_running": 64}, (49.20, 20.27)),
+        ("inference-lab", "qwen2.5-7b", {"batch": 16, "shared_prefix_tokens": 1500}, (379, 7.34)),
+        ("inference-lab", "qwen2.5-7b", {"batch": 16, "prompt_tokens": 1752, "shared_prefix_tokens": 0}, (1078, 12.18)),
+        (
+            "sglang-cookbook",
+            "qwen3-235b-a22b",
+            {"batch": 16, "prompt_tokens": 496, "output_tokens": 509},
+            (88.82, 16.36),
+        ),
+    ],
+)
+def test_the_sources_with_medians(source, model, keys, times):
+    (row,) = select(source, model, first_token_statistic="median", **keys)
+    assert row["first_token_ms"] == pytest.approx(times[0], rel=0.001)
+    assert row["token_ms"] == pytest.approx(times[1], rel=0.02 if source == "inferencex" else 0.001)
+
+
+def test_infernos_shifted_cells_and_its_rates_near_the_capacity():
+    sweep = select("inferno", "qwen2.5-14b", prompt_tokens=1024, output_tokens=256)
+    (row,) = (row for row in sweep if row["request_rate"] == pytest.approx(4.375))
+    assert (row["first_token_ms"], row["token_ms"], row["gap_variation"]) == pytest.approx((73.19, 15.10, 0), abs=0.01)
+    assert [round(row["request_rate"]) for row in sweep if row["table"] == "near-capacity"] == [10, 11]
+
+
+def test_llmservingsim():
+    (small,) = select("llmservingsim-serving", "llama-3.1-8b", gpu="RTX-4090")
+    (experts,) = select("llmservingsim-serving", "qwen3-30b-a3b", expert_parallel=2, data_parallel_attention=True)
+    assert (small["first_token_ms"], experts["first_token_ms"]) == pytest.approx((60_110, 138.8), rel=0.001)
+
+
+def test_gpustack():
+    rows = select("gpustack", "deepseek-r1", engine="sglang", gpus=8, batch=1000, first_token_ms=None)
+    assert {row["data_parallel_attention"]: row["latency_ms"] for row in rows} == {False: 63_280, True: 58_790}
