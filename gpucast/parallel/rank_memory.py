@@ -9,6 +9,7 @@ from gpucast.frameworks import Framework, FrameworkName
 from gpucast.graph.ir import Graph, Role, element_bytes, per_graph
 from gpucast.graph.lifetimes import Peak, Storages, until_ready
 from gpucast.graph.transforms.compiled import compiled_storages
+from gpucast.graph.transforms.experts import routed_experts
 from gpucast.parallel.axes import active_axes, held_share, rank_graph
 from gpucast.parallel.axis import StageState
 from gpucast.parallel.blocks import Blocks, blocks_of
@@ -171,8 +172,9 @@ class _Stage:
         kept = made.times(self.trained_share * self._share("gradient") * width)
         new = until_ready(self.graph, made.where(self.stages.of_node[made.born] == self.number))
         if framework.accumulates_whole and "gradient" in self.workload.sharded:
-            unsharded = Storages.new("gradient", 0, self.last_pass_node, self.blocks.gradient_bytes)
-            return [unsharded, kept._replace(born=np.full_like(kept.born, self.last_pass_node + 1)), new]
+            # In the last pass each whole sum stays until its new part is added, and then leaves as any gradient does.
+            unsharded = new.with_role("gradient")._replace(born=np.zeros_like(new.born))
+            return [unsharded, kept._replace(born=self.blocks.scattered_after(kept.born)), new]
         if accumulates or not self.gathers_weights or framework.flat_gradients:
             return [kept._replace(born=np.zeros_like(kept.born)), new]
         return [kept._replace(born=self.blocks.scattered_after(kept.born)), new]
@@ -187,6 +189,10 @@ class _Stage:
 
     def _passes(self) -> list[Storages]:
         passing, inputs, (count, size) = self.storages.passing, self.storages.inputs, self.workload.pipeline_batches
+        if self.framework.fused_kernels and (experts := routed_experts(self.graph)).count:
+            # The router's weights are applied inside the activation, so an expert's result is not kept beside its input.
+            is_rows = experts.nodes[passing.born] & (passing.per_sample == experts.row_bytes.per_sample)
+            passing = passing.times(np.where(is_rows & passing.has("activation"), 0.5, 1))
         if self.mesh.pipeline == 1:
             return [passing, inputs]
         # A graph that holds for one batch only has the sizes of the whole batch.

@@ -47,7 +47,7 @@ def autocast_dtype(workload: Workload) -> torch.dtype | None:
     """The dtype of the autocast that the forward pass runs under, if any.
 
     Float32 adapters on a 16-bit model are trained under one, as by the Trainer's bf16 flag. Without it, their matmuls
-    and the sums with their results would be float32 too, which takes a quarter longer.
+    and the sums with their results would be float32 too, and the step an eighth slower.
     """
     numerics = workload.numerics
     has_wide_adapters = workload.lora and workload.mode == "train" and numerics.is_16_bit and not numerics.master

@@ -25,7 +25,7 @@ from gpucast.capture.trace.patching import patched
 from gpucast.capture.trace.readings import Readings
 from gpucast.capture.trace.scans import scan_kernels
 from gpucast.capture.trace.sparse import SparseGradients
-from gpucast.capture.trace.tracer import Tracer
+from gpucast.capture.trace.tracer import TooManyOperators, Tracer
 from gpucast.capture.trace.training import (
     has_training_step,
     is_lightning,
@@ -181,7 +181,11 @@ class Trace:
         try:
             yield
         except Refusal as refusal:
-            raise GpucastError(f"{refusal}{location(refusal)}.") from None
+            has_loops = (
+                isinstance(refusal, TooManyOperators) and self._scan_kernels and not self._workload.fused_kernels
+            )
+            advice = " Give fused_kernels, under which its scans are kernels and not loops." if has_loops else ""
+            raise GpucastError(f"{refusal}{location(refusal)}.{advice}") from None
         except GpucastError:
             raise
         except Exception as error:

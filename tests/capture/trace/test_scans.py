@@ -3,10 +3,14 @@
 import json
 
 import pytest
+import torch
 from graph_helpers import kernels_of, ops_of
 
 import gpucast
+from gpucast.capture.trace import tracer
+from gpucast.capture.trace.capture import capture_module
 from gpucast.graph.lifetimes import Lifetimes
+from gpucast.graph.transforms.tensor import split_tensors
 from gpucast.models import build
 from gpucast.models.recipe import Recipe
 from gpucast.workload import Workload
@@ -71,3 +75,29 @@ def test_a_hybrid_is_as_quick_as_a_trainer_logged(tmp_path):
     step = {"mode": "train", "precision": "mixed-bf16", "optimizer": "adamw-fused", "batch": 8, "seq_len": 1024}
     answer = gpucast.predict(f"hf:{tmp_path}", gpu="B200", gpus=8, strategy="fsdp", fused_kernels=True, **step)
     assert answer.latency_ms == pytest.approx(600, rel=0.35)
+
+
+def test_a_loop_that_is_too_long_to_trace_names_the_remedy(monkeypatch):
+    monkeypatch.setattr(tracer, "MAX_OPERATORS", 500)
+    with pytest.raises(gpucast.GpucastError, match=r"more than 500 operators.* Give fused_kernels"):
+        graph_of("mamba", False, seq_len=999)
+    assert graph_of("mamba", True, seq_len=999).seq_len == 999
+
+
+@pytest.mark.parametrize("model_type", MODELS)
+def test_a_users_module_can_keep_its_state_in_a_cache(model_type):
+    fields = MODELS[model_type]
+    if "layer_types" in fields:  # its cache needs a layer of full attention
+        fields = fields | {"num_hidden_layers": 3, "layer_types": [*fields["layer_types"], "full_attention"]}
+    config = transformers.AutoConfig.for_model(model_type, **fields)
+    model, ids = transformers.AutoModel.from_config(config), torch.zeros(2, 8, dtype=torch.long)
+    graph = capture_module(model, ids, {"use_cache": True}, Workload(batch=2, fused_kernels=True))
+    assert ops_of(graph).count("gpucast.chunked_scan") == 2
+
+
+def test_tensor_parallelism_divides_a_scan_by_its_heads():
+    def scan_bytes(graph):
+        return sum(kernel.read_bytes.at(1) for kernel in kernels_of(graph) if "chunked_scan" in kernel.op)
+
+    graph = graph_of("qwen3_5_text", True, 24, MODELS["qwen3_5_text"] | {"linear_num_key_heads": 32})
+    assert scan_bytes(split_tensors(graph, 2)) == pytest.approx(scan_bytes(graph) / 2, rel=0.02)

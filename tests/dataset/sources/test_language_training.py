@@ -152,8 +152,8 @@ def test_prime_rls_plain_steps(wanted, step_ms, gibibytes):
 
 def test_autocast_gave_sharded_full_tuning_master_weights():
     """Adam's two moments, the weights and the gradients, all in float32, were resident."""
-    rows = select(fms, precision="mixed-bf16")
-    assert {(row.system, row.workload.gpus, row.workload.lora) for row in rows} == {("transformers-4.44", 2, None)}
+    rows = select(fms, precision="mixed-bf16", lora=None)
+    assert {(row.system, row.workload.strategy) for row in rows} == {("transformers-4.44", "fsdp"), ("liger", "fsdp")}
     assert 72_434_657_280 in [row.peak_allocated_bytes for row in rows]
 
 
@@ -198,3 +198,8 @@ def test_only_four_of_nvidias_runs_with_experts_had_real_routing():
 
 def test_nvidias_models_train_in_full_width():
     assert not any("quantization_config" in row.recipe.config for row in rows_of(nvidia))
+
+
+def test_each_of_fms_models_names_only_layers_that_it_has():
+    targets = {(row.recipe.model.endswith("gpt_bigcode"), row.workload.lora_targets) for row in select(fms, lora=16)}
+    assert targets == {(True, ("c_attn",)), (False, ("q_proj", "k_proj", "v_proj", "o_proj"))}
