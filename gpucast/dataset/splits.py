@@ -99,9 +99,9 @@ def split_runs(
 ) -> list[Run]:
     """The runs of one of `SPLITS`, less those with nothing to test or train on; or the one run of any other split.
 
-    Rows with equal `graph_ids` have identical graphs. The runs of `cluster`, `scale`, `LLM_SPLITS` and
-    `generation-model` and `generation-source` all have the same `train` and `validation`, so one network serves them all. So do the runs of
-    `gpu` and `kernel` for one fold of chips.
+    Rows with equal `graph_ids` have identical graphs. The runs of `cluster`, `scale`, `LLM_SPLITS`, `generation-model`
+    and `generation-source` all have the same `train` and `validation`, so one network serves them all. So do the runs
+    of `gpu` and `kernel` for one fold of chips.
     """
     check_choice("split", split, (*ALL_SPLITS, "packaged"))
     splitter = _Splitter(rows, salt, [row.recipe for row in rows] if graph_ids is None else graph_ids)

@@ -1,4 +1,4 @@
-"""A user's own measurements: a crawl, a hand-made table, or the output of timm's benchmark or of a serving benchmark."""
+"""A user's own measurements: a crawl, a hand-made table, or the output of timm's or vLLM's benchmark."""
 
 import json
 import re

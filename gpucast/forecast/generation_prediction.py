@@ -175,7 +175,8 @@ def _cost_text(p: GenerationPrediction) -> str:
     if p.cost_per_million_tokens is None:
         return ""
     month = f" and {figure_text(p.cost_per_month)} per month" if p.request_rate and p.cost_per_month else ""
-    return f"{figure_text(p.cost_per_million_tokens)} per million output tokens, at {p.price_per_hour:,.4g} per hour{month}"
+    price = f"{p.price_per_hour:,.4g} per hour{month}"
+    return f"{figure_text(p.cost_per_million_tokens)} per million output tokens, at {price}"
 
 
 def _fits_text(p: GenerationPrediction) -> str:

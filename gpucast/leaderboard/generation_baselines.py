@@ -1,6 +1,7 @@
 """Baselines for generated tokens: a bandwidth roofline, the same with fitted terms, and boosted trees on top of that.
 
-At a rate, each is a queueing formula. Each takes the training rows, and gives a function from rows to their TIMES, of shape [3, rows].
+At a rate, each is a queueing formula.
+Each takes the training rows, and gives a function from rows to their TIMES, of shape [3, rows].
 """
 
 from collections.abc import Callable

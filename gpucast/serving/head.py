@@ -173,7 +173,7 @@ class GenerationTimes(NamedTuple):
 
 
 def step_times(c: Mapping[str, Array], columns: HeadColumns, xp: Any = arrays) -> StepTimes:
-    """Return each step's time. `c` holds each of `FACTORS` for each question, and `xp` is `gpucast.arrays` or its twin."""
+    """`c` holds each of `FACTORS` for each question, and `xp` is `gpucast.arrays` or its twin for torch."""
     step, question = columns
 
     def of(values: Array) -> Array:
@@ -199,7 +199,7 @@ def step_times(c: Mapping[str, Array], columns: HeadColumns, xp: Any = arrays) -
 
 
 def generation_times(c: Mapping[str, Array], columns: HeadColumns, xp: Any = arrays) -> GenerationTimes:
-    """Like `step_times`, but each question's times. The columns must also hold the weights of its `Timeline`, as `in_NAME`."""
+    """Like `step_times`, but the columns must also hold the weights of each `Timeline`, as `in_NAME`."""
     (step, question), times = columns, step_times(c, columns, xp)
 
     def total(weights: str, values: Array = times.step_ms) -> Array:

@@ -1,7 +1,8 @@
 """The times of a load's requests, as weights on the times of a few steps.
 
 A schedule has thousands of different steps. The network prices a small grid of sizes, and each step lies between four
-of those. So every time is linear in the grid's times, which lets one schedule serve many GPUs, and a fit differentiate it.
+of those. So every time is linear in the grid's times, which lets one schedule serve many GPUs, and a fit
+differentiate it.
 """
 
 import math
@@ -21,7 +22,7 @@ _MOST_WAVES = 4  # a longer queue moves as quickly, so its wait is scaled up
 
 
 class StepGrid(NamedTuple):
-    """The sizes that are priced, each in rising order from 0. They are numbered by prompt tokens, and then by requests."""
+    """The sizes that are priced, each rising from 0. They are numbered by prompt tokens, and then by requests."""
 
     prompt_tokens: tuple[int, ...]
     decoding: tuple[int, ...]
@@ -65,7 +66,7 @@ class StepGrid(NamedTuple):
 
 
 def _between(levels: tuple[int, ...], value: int) -> tuple[int, int, float]:
-    """The two levels around `value`, and how far it lies towards the second. A little work costs as much as the least."""
+    """The two levels around `value`, and its share of the way. Any work costs at least the first level above 0."""
     if value <= levels[1] or len(levels) == 2:
         return min(value, 1), min(value, 1), 0.0
     high = min(bisect_right(levels, value), len(levels) - 1)

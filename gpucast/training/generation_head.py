@@ -167,7 +167,7 @@ def _fit_head(cases: GenerationCases, iterations: Sequence[int] = _ITERATIONS) -
     questions = cases.inputs.questions
     releases = {release_origin(each.generation) for each in questions if each.generation.release}
     head = GenerationHead(factors=Factors(FACTORS, {name: {} for name in releases}))
-    # Engines tune some models and formats more than others. The fit keeps that out of the other terms, and then drops it.
+    # Engines tune some models and formats more than others. These terms keep that out of the others, and go.
     origins = [
         (
             *head_origins(head, question),

@@ -67,9 +67,7 @@ def _calibrate(data: list[str], out: Path, gpu: str | None, checkpoint: str | No
         else:
             engines = " and ".join(details["engines"])
             if report.rows == 1:
-                print(
-                    f"{printable(report.gpu)}: 1 generation run under {engines}, which was {report.mape_before:.1f}% off."
-                )
+                print(f"{printable(report.gpu)}: 1 generation run under {engines}, {report.mape_before:.1f}% off.")
                 print("No run is left to test the fit on, so the intervals stay as wide as that error.")
                 continue
             print(f"{printable(report.gpu)}: {report.rows} generation runs under {engines}. {errors}")

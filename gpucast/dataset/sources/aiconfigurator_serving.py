@@ -40,7 +40,7 @@ SILICON_SAMPLE = "ai-dynamo/aiconfigurator:*/silicon_sample.csv"
 
 
 def inferencex_requests(prompt_tokens: int, output_tokens: int, concurrency: int) -> dict[str, Any]:
-    """InferenceX sends ten rounds of requests, with lengths from 80 to 100% of these, to an engine that is set up for them."""
+    """InferenceX sends ten rounds of requests, with lengths from 80 to 100% of these, to a tuned engine."""
     lengths = {"prompt_tokens": round(0.9 * prompt_tokens), "output_tokens": round(0.9 * output_tokens)}
     return lengths | {"length_spread": 0.11, "requests": 10 * concurrency, "cuda_graphs": True}
 

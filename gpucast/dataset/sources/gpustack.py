@@ -1,4 +1,4 @@
-"""GPUStack's performance lab: a flood of ShareGPT prompts under each engine and layout, of which the duration counts."""
+"""GPUStack's performance lab: a flood of ShareGPT prompts under each engine and layout, and its duration."""
 
 import re
 from collections.abc import Iterator
@@ -19,7 +19,8 @@ _SCRIPT = re.compile(r'Serving script"\s+```\w*(.*?)```', re.DOTALL)
 _COMMAND = re.compile(rf"({'|'.join(_ENGINES)}) (\S+)(.*)")
 _FLAG = re.compile(
     r" (?:(?:-tp|--tp.size) (?P<gpus>\d)|(?P<expert_parallel>--enable-expert-parallel|--ep_size \d)"
-    r"|(?P<data_parallel_attention>--enable-dp-attention)|--(?:host|port|max-model-len|max_seq_len) \S+|--async-scheduling)"
+    r"|(?P<data_parallel_attention>--enable-dp-attention)"
+    r"|--(?:host|port|max-model-len|max_seq_len) \S+|--async-scheduling)"
 )
 _WEIGHTS = {"FP8": "fp8", "AWQ": "int4"}
 
