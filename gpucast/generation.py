@@ -34,19 +34,19 @@ class Generation:
     length_spread: float = keyword(
         0.0,
         "Both lengths are drawn evenly within this share of their means.",
-        affects="batch",
+        affects="service",
         least=0,
         most=MAX_SPREAD,
     )
     shared_prefix_tokens: int = keyword(
-        0, "Tokens with which all prompts begin, and which are cached.", affects="batch", least=0, most=MAX_TOKENS
+        0, "Tokens with which all prompts begin, and which are cached.", affects="service", least=0, most=MAX_TOKENS
     )
-    images: int = keyword(0, "Images in each prompt, beside its tokens.", affects="batch", least=0, most=1000)
+    images: int = keyword(0, "Images in each prompt, beside its tokens.", affects="service", least=0, most=1000)
     request_rate: float | None = keyword(
-        None, "Requests per second that arrive at random, or max.", affects="batch", least=1e-6, most=1e9
+        None, "Requests per second that arrive at random, or max.", affects="service", least=1e-6, most=1e9
     )
     requests: int | None = keyword(
-        None, "Requests sent, as in a benchmark. Default: a steady state.", affects="batch", most=MAX_REQUESTS
+        None, "Requests sent, as in a benchmark. Default: a steady state.", affects="service", most=MAX_REQUESTS
     )
     replicas: int = keyword(1, "Copies of the engine that share the load, or min.", affects="mesh", most=MAX_REPLICAS)
     data_parallel_attention: bool = keyword(
@@ -57,13 +57,16 @@ class Generation:
         None, "The format of the cached keys and values. Default: as precision says.", affects="rewrite"
     )
     max_running: int | None = keyword(
-        None, "The most requests that run at once. Default: the engine's.", affects="batch", most=MAX_RUNNING
+        None, "The most requests that run at once. Default: the engine's.", affects="service", most=MAX_RUNNING
     )
     max_context: int | None = keyword(
-        None, "The longest request that is taken. Default: what the lengths need.", affects="batch", most=4 * MAX_TOKENS
+        None,
+        "The longest request that is taken. Default: what the lengths need.",
+        affects="service",
+        most=4 * MAX_TOKENS,
     )
     memory_share: float | None = keyword(
-        None, "The engine's share of the GPU's memory. Default: its own.", affects="batch", least=0.01, most=1
+        None, "The engine's share of the GPU's memory. Default: its own.", affects="service", least=0.01, most=1
     )
     cuda_graphs: bool | None = keyword(
         None, "Whether all decode steps are CUDA graphs, or none. Default: the engine's sizes.", affects="kernels"

@@ -30,6 +30,7 @@ Affects = Literal[
     "mesh",  # how the step is divided among GPUs
     "links",  # what joins those GPUs
     "feed",  # where the samples come from
+    "service",  # how requests reach a serving engine, and how many it takes on
     "choice",  # which rows of a table are kept, and their order
 ]
 
