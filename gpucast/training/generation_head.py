@@ -167,14 +167,22 @@ def _fit_head(cases: GenerationCases, iterations: Sequence[int] = _ITERATIONS) -
     questions = cases.inputs.questions
     releases = {release_origin(each.generation) for each in questions if each.generation.release}
     head = GenerationHead(factors=Factors(FACTORS, {name: {} for name in releases}))
-    origins = [head_origins(head, question) for question in questions]
+    # Engines tune some models and formats more than others. These terms keep that out of the others, and go.
+    origins = [
+        (
+            *head_origins(head, question),
+            f"tuning/{row.architecture}/{question.generation.engine}/{row.workload.weights}",
+        )
+        for row, question in zip(cases.rows, questions, strict=True)
+    ]
     free = {name for own in set(origins) for name in own if kind_of(name) != "calibration"}
     measured = defaultdict(set)
     for question in questions:
         if not _is_untuned(question):
             measured[question.setting.device.name].add(question.generation.engine)
+    factors = _fit_terms(head, cases, origins, _row_weights(cases), iterations, free)
     return GenerationHead(
-        factors=_fit_terms(head, cases, origins, _row_weights(cases), iterations, free),
+        factors=factors.without(lambda name: kind_of(name) == "tuning"),
         measured={name: sorted(engines) for name, engines in sorted(measured.items())},
     )
 
@@ -210,11 +218,17 @@ def _fit_terms(
         return (weights * F.smooth_l1_loss(log_times, log_measured, reduction="none", beta=_HUBER)).sum()
 
     for count in iterations:
-        parts = scheduled(head, cases.inputs, origins).columns
-        columns = HeadColumns(*({name: torch.tensor(each) for name, each in part.items()} for part in parts))
+        columns = _tensors(scheduled(head, cases.inputs, origins).columns)
         fitted = fit(head.factors, origins, partial(loss, columns), free=free, iterations=count)
         head = replace(head, factors=fitted.factors)
     return head.factors
+
+
+def _tensors(columns: HeadColumns) -> HeadColumns:
+    """A rate reaches few of the steps that were priced for it, and the others would only slow the fit."""
+    used = np.flatnonzero(sum(abs(values) for name, values in columns.steps.items() if name.startswith("in_")))
+    steps = {name: torch.tensor(values[used]) for name, values in columns.steps.items()}
+    return HeadColumns(steps, {name: torch.tensor(values) for name, values in columns.questions.items()})
 
 
 def _fit_intervals(intervals: Factors, cases: GenerationCases) -> Factors:

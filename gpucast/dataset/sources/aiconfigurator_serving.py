@@ -40,7 +40,7 @@ SILICON_SAMPLE = "ai-dynamo/aiconfigurator:*/silicon_sample.csv"
 
 
 def inferencex_requests(prompt_tokens: int, output_tokens: int, concurrency: int) -> dict[str, Any]:
-    """InferenceX sends ten rounds of requests, with lengths from 80 to 100% of these, to an engine that is set up for them."""
+    """InferenceX sends ten rounds of requests, with lengths from 80 to 100% of these, to a tuned engine."""
     lengths = {"prompt_tokens": round(0.9 * prompt_tokens), "output_tokens": round(0.9 * output_tokens)}
     return lengths | {"length_spread": 0.11, "requests": 10 * concurrency, "cuda_graphs": True}
 
@@ -91,10 +91,13 @@ def _measurement(row: dict[str, str]) -> Measurement | LeftOut:
             return LeftOut("fewer GPUs than the weights need")
 
     numbered = re.match(r"\d+\.\d+\.\d+", row["backend_version"])
+    if not numbered and "measured" not in facts:
+        return LeftOut("neither a release nor a date")
     version = numbered[0] if numbered else _RELEASES[facts["measured"]][row["backend"]]
-    requests: dict[str, Any] = {"prompt_tokens": int(row["isl"]), "output_tokens": int(row["osl"]), "cuda_graphs": True}
-    if is_inferencemax:
-        requests = inferencex_requests(int(row["isl"]), int(row["osl"]), concurrency)
+    requests = inferencex_requests(int(row["isl"]), int(row["osl"]), concurrency)
+    if not is_inferencemax:
+        # Most of NVIDIA's first tokens are too soon for requests that stay in step, so its lengths are taken to vary.
+        requests |= {"prompt_tokens": int(row["isl"]), "output_tokens": int(row["osl"]), "length_spread": 0.02}
     # No column gives the cache's format. InferenceMAX's script asks for fp8 for the 70B. That TensorRT-LLM takes it
     # from a quantised checkpoint, and that the runs on Blackwell ask for it, is assumed.
     asks_for_fp8 = is_inferencemax and (model not in _EXPERTS or device.architecture == "Blackwell")
