@@ -50,8 +50,9 @@ class Columns:
     def __getitem__(self, name: str) -> np.ndarray:
         return self._columns[name]
 
-    def at(self, name: str, batch: np.ndarray | int) -> np.ndarray:
-        return self[name] + self[f"{name}_per_sample"] * batch
+    def at(self, name: str, batch: np.ndarray | int, rows: np.ndarray | slice = np.s_[:]) -> np.ndarray:
+        """A size that grows with the batch, for these `rows`. `batch` is one number, or one for each of them."""
+        return self[name][rows] + self[f"{name}_per_sample"][rows] * batch
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,7 +6,7 @@ Its head saw the device, through the features of its spec sheet and through how 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import ClassVar
 
 import numpy as np
@@ -179,9 +179,7 @@ def _node_roofs(batch: Batch, kernels: Columns, nodes: Columns, limits: np.ndarr
     )
     sms, cycles_per_ms, issue_per_ms, plain_peak = limits.T[:4]
     peak = limits[np.arange(len(node)), 3 + _paths(kernels)[kernel]]
-
-    def sized(name: str) -> np.ndarray:
-        return kernels[name][kernel] + kernels[f"{name}_per_sample"][kernel] * samples
+    sized = partial(kernels.at, batch=samples, rows=kernel)
 
     flops = sized("flops") * (1 - kernels["causal"] / 2)[kernel]
     read, written, elements = sized("read_bytes"), sized("written_bytes"), sized("elements") + 1

@@ -3,6 +3,8 @@
 Nothing here depends on the device that is asked about, except which of its units does the arithmetic.
 """
 
+from functools import partial
+
 import numpy as np
 
 from gpucast.gnn.encode import DTYPES, THREADS_PER_BLOCK, Columns, op_code
@@ -81,9 +83,7 @@ def node_work(
         paths: [P, 2], the entry of `arithmetic_paths` for each.
     """
     kernel = nodes["kernel"].astype(np.intp)[node]
-
-    def sized(name: str) -> np.ndarray:
-        return kernels[name][kernel] + kernels[f"{name}_per_sample"][kernel] * batch
+    sized = partial(kernels.at, batch=batch, rows=kernel)
 
     flops = sized("flops") * (1 - kernels["causal"] / 2)[kernel]
     read, written, elements = sized("read_bytes"), sized("written_bytes"), sized("elements") + 1

@@ -1,7 +1,7 @@
 """Measurements as one table, with each graph summed into a few figures. Every baseline reads this table."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from operator import attrgetter
 
 import numpy as np
@@ -98,9 +98,7 @@ def _sums(rows: list[Measurement], graphs: list[EncodedGraph]) -> dict[str, np.n
     batch, bytes_per_ms, l2_bytes = np.array(
         [(each.workload.batch, each.device.memory_gbps * 1e6, each.device.l2_mb * 2**20) for each in rows]
     ).T[:, row]
-
-    def sized(name: str) -> np.ndarray:
-        return kernels[name][kernel] + kernels[f"{name}_per_sample"][kernel] * batch
+    sized = partial(kernels.at, batch=batch, rows=kernel)
 
     def total(values: np.ndarray) -> np.ndarray:
         return np.bincount(row, values * count, len(rows))
