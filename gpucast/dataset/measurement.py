@@ -48,6 +48,9 @@ class Measurement:
     # At a steady concurrency, this includes the wait behind other prompts.
     first_token_ms: float | None = _output("time to the first token", "ms", has_interval=True, score="first-token")
     token_ms: float | None = _output("time per token", "ms", has_interval=True)
+    # By the GPUs' own sensors: the mean power of each, and the energy of all for one step or one request.
+    power_w: float | None = _output("power", "W", has_interval=True)
+    energy_j: float | None = _output("energy", "J", has_interval=True, score="energy")
     spread_ms: float | None = _measured()
     forward_ms: float | None = _measured()
     backward_ms: float | None = _measured()

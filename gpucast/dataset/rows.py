@@ -20,7 +20,7 @@ from gpucast.workload import Timing, Workload
 _PARTS: dict[str, Any] = {"recipe": Recipe, "workload": Workload, "timing": Timing, "generation": Generation}
 _PART_KEYS = {part: tuple(field.name for field in fields(part)) for part in _PARTS.values()}
 _OWN_FIELDS = [field for field in fields(Measurement) if field.name not in (*_PARTS, "device", "environment", "place")]
-_NEVER_ZERO = ("latency_ms", "first_token_ms", "token_ms", "locked_mhz")
+_NEVER_ZERO = ("latency_ms", "first_token_ms", "token_ms", "power_w", "energy_j", "locked_mhz")
 
 # The rule of every key but the gpu_* figures of a device outside the catalogue, and the env_* versions.
 RULES: dict[str, Rule] = {

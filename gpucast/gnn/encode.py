@@ -62,6 +62,7 @@ class EncodedGraph:
     producers: np.ndarray  # [2, edges]: a kernel, and a merged node that reads from one like it
     consumers: np.ndarray  # [2, edges]: a kernel, and a merged node that one like it reads from
     merged: np.ndarray  # [graph nodes]: the merged node of each
+    edges: np.ndarray  # [2, edges]: a graph node, and one that reads from it
     totals: np.ndarray  # parameters, fixed input bytes, input bytes per sample, gradient bytes
 
     @property
@@ -90,10 +91,10 @@ def op_code(op: str) -> int:
 
 def encode(graph: Graph) -> EncodedGraph:
     kernel_of = [node.kernel for node in graph.nodes]
+    edges = [(producer, index) for index, node in enumerate(graph.nodes) for producer in node.producers]
     readers: list[list[int]] = [[] for _ in graph.nodes]
-    for node in graph.nodes:
-        for producer in node.producers:
-            readers[producer].append(node.kernel)
+    for producer, index in edges:
+        readers[producer].append(kernel_of[index])
 
     classes: dict[tuple[int, tuple[int, ...], tuple[int, ...]], int] = {}
     merged = np.empty(len(graph.nodes), np.int32)
@@ -120,6 +121,7 @@ def encode(graph: Graph) -> EncodedGraph:
         producers=np.array(producers, np.int32).reshape(-1, 2).T.copy(),
         consumers=np.array(consumers, np.int32).reshape(-1, 2).T.copy(),
         merged=merged,
+        edges=np.array(edges, np.int32).reshape(-1, 2).T.copy(),
         totals=np.array(
             [graph.parameters, *graph.input_bytes, sum(each.size_bytes for each in graph.gradients)], np.int64
         ),

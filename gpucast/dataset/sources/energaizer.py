@@ -75,6 +75,8 @@ def read(files: list[PinnedFile]) -> Rows:
                 ),
                 table=name,
                 latency_ms=latency_ms,
+                power_w=1000 * float(row["energy"]) / latency_ms,
+                energy_j=float(row["energy"]),
             )
 
 

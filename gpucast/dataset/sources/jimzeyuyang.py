@@ -24,6 +24,7 @@ def read(files: list[PinnedFile]) -> Iterator[Measurement | LeftOut]:
             latency_ms = float(row["Latency"])
             # Most rows name no batch, and `Max BS` is not the one that was timed.
             batch = float(row["Optimal BS"] or float(row["Throughput"]) * latency_ms / 1000)
+            image_j = float(row["Energy"]) / 1000
             yield Measurement(
                 source=SOURCE.name,
                 system=device.name,
@@ -32,6 +33,8 @@ def read(files: list[PinnedFile]) -> Iterator[Measurement | LeftOut]:
                 device=device,
                 timing=_PROTOCOL,
                 latency_ms=latency_ms,
+                power_w=image_j * float(row["Throughput"]),
+                energy_j=image_j * round(batch),
                 max_batch=int(float(row["Max BS"] or 0)) or None,
             )
 

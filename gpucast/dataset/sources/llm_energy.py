@@ -21,6 +21,8 @@ def _measurement(row: dict[str, str]) -> Measurement:
     batch = int(row["batch_size"])
     # Both are totals over the batch.
     prompts, outputs = float(row["input_tokens_mean"]), float(row["output_tokens_mean"])
+    # The file's own joules are net of the idle power.
+    seconds, power_w = outputs / float(row["tok_per_s_mean"]), float(row["mean_watts"])
     return Measurement(
         source=SOURCE.name,
         system=f"transformers-{_VERSION}",
@@ -36,7 +38,9 @@ def _measurement(row: dict[str, str]) -> Measurement:
             greedy=True,
         ),
         table=row["prompt_id"],
-        latency_ms=1000 * outputs / float(row["tok_per_s_mean"]),
+        latency_ms=1000 * seconds,
+        power_w=power_w,
+        energy_j=power_w * seconds / batch,
     )
 
 

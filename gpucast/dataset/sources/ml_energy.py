@@ -52,6 +52,7 @@ def _measurement(model: dict[str, Any], run: dict[str, Any]) -> Measurement | Le
     # A request ends, and the next one's prompt is read, batch / length times a step.
     if batch / run["avg_output_len"] > math.log(2):
         return LeftOut("most steps hold a prefill, so the median gap is no decode step")
+    output_tokens = round(_running_length(**run["output_length_distribution"]) / (1 + _SPREAD**2 / 3))
     return Measurement(
         source=SOURCE.name,
         system=f"{device.name}/vllm-{_VERSION}",
@@ -67,7 +68,7 @@ def _measurement(model: dict[str, Any], run: dict[str, Any]) -> Measurement | Le
         device=device,
         generation=Generation(
             prompt_tokens=_PROMPT_TOKENS[model["task"]],
-            output_tokens=round(_running_length(**run["output_length_distribution"]) / (1 + _SPREAD**2 / 3)),
+            output_tokens=output_tokens,
             length_spread=_SPREAD,
             engine="vllm",
             engine_version=_VERSION,
@@ -77,6 +78,8 @@ def _measurement(model: dict[str, Any], run: dict[str, Any]) -> Measurement | Le
         ),
         table=model["task"],
         token_ms=run["median_itl_ms"],
+        power_w=run["avg_power_watts"] / gpus,
+        energy_j=run["energy_per_token_joules"] * output_tokens,
     )
 
 

@@ -64,18 +64,18 @@ def read(files: list[PinnedFile]) -> Rows:
     for file in files:
         runs = json.loads(file.path.read_bytes())
         if "configurations" not in runs:
-            keys = ("Model", "GPU", "Batch size", "Denoising steps", "Batch latency (s)")
+            keys = ("Model", "GPU", "Batch size", "Denoising steps", "Batch latency (s)", "Energy/image (J)")
             yield _measurement("diffusers", "2.3", "fp16", *map(runs.get, keys))
             continue
         for run in runs["configurations"]:
-            keys = ("model_id", "gpu_model", "batch_size", "inference_steps", "batch_latency_s")
+            keys = ("model_id", "gpu_model", "batch_size", "inference_steps", "batch_latency_s", "energy_per_image_joules")
             several = LeftOut("its attention is divided among several GPUs")
             yield several if run["num_gpus"] > 1 else _measurement("xdit", "2.8", "bf16", *map(run.get, keys))
 
 
 def _measurement(harness: str, torch_version: str, precision: PrecisionName, *run: Any) -> Measurement | LeftOut:
     """`torch_version` is inferred from the date of the runs."""
-    model_id, gpu, batch, steps, seconds = run
+    model_id, gpu, batch, steps, seconds, image_j = run
     name, device = model_id.partition("/")[2], find_device(gpu)
     if name not in _DENOISERS:
         return LeftOut("its config, its text encoder or its VAE is not known")
@@ -91,6 +91,8 @@ def _measurement(harness: str, torch_version: str, precision: PrecisionName, *ru
         family=recipe.model,
         table=name,
         latency_ms=1000 * seconds,
+        power_w=image_j * batch / seconds,
+        energy_j=image_j * batch,
     )
 
 
