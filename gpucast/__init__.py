@@ -10,6 +10,7 @@ from gpucast.errors import GpucastError
 
 _HOMES = {
     "GenerationPrediction": "gpucast.forecast.generation_prediction",
+    "LatencyDataset": "gpucast.leaderboard.graphs",
     "Prediction": "gpucast.forecast.prediction",
     "RecorderCallback": "gpucast.recorder.callback",
     "explain": "gpucast.forecast.explain",
@@ -20,6 +21,7 @@ _HOMES = {
     "record": "gpucast.recorder.session",
     "register_operator": "gpucast.capture.ops.registry",
     "sweep": "gpucast.forecast.sweep",
+    "to_pyg": "gpucast.leaderboard.graphs",
 }
 
 __all__ = ["GpucastError"]

@@ -12,7 +12,7 @@ from gpucast.generation import PERCENTILES
 from gpucast.schema import check_keywords, keyword
 
 Row = dict[str, Any]
-Rank = Literal["throughput", "latency", "cost"]
+Rank = Literal["throughput", "latency", "cost", "energy"]
 
 
 class Limit(NamedTuple):
@@ -47,6 +47,9 @@ class Choice(ABC):
         if self.rank == "cost" and not prices:
             raise GpucastError("Ranking by cost needs prices: a file with the columns gpu and price_per_hour.")
 
+    def rank_of(self, has_prices: bool) -> Rank | None:
+        return self.rank or ("cost" if has_prices else None)
+
     def is_quick(self, row: Row) -> bool:
         return all(row[limit.column] <= value * limit.column_per_unit for limit, value in self.limits.items())
 
@@ -65,8 +68,10 @@ class Choice(ABC):
                 rivals[self._contest(row, has_prices)].append(row)
         for group in rivals.values():
             self._mark_front([row for row in group if not row.get("tight")] or group, has_prices)
-        if not (rank := self.rank or ("cost" if has_prices else None)):
+        if not (rank := self.rank_of(has_prices)):
             return rows
+        if rank == "energy" and any(row["fits"] for row in rows) and not any(row["energy_j"] for row in rows):
+            raise GpucastError("Ranking by energy needs a GPU, and a checkpoint that has learned from measured power.")
 
         def place(row: Row) -> tuple[object, ...]:
             # Requests that have to wait keep a GPU full, and so would seem the cheapest.
@@ -127,7 +132,12 @@ class Choice(ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class StepChoice(Choice):
-    RANKED: ClassVar = {"throughput": "samples_per_s", "latency": "latency_ms", "cost": "cost_per_million_samples"}
+    RANKED: ClassVar = {
+        "throughput": "samples_per_s",
+        "latency": "latency_ms",
+        "cost": "cost_per_million_samples",
+        "energy": "energy_per_sample_j",
+    }
     LIMITS: ClassVar = (
         Limit("max_latency_ms", "latency_ms", "step"),
         Limit("deadline_hours", "epoch_s", "run", "hours", 3600),
@@ -155,7 +165,12 @@ class StepChoice(Choice):
 
 @dataclass(frozen=True, kw_only=True)
 class GenerationChoice(Choice):
-    RANKED: ClassVar = {"throughput": "tokens_per_s_per_gpu", "latency": "token_ms", "cost": "cost_per_million_tokens"}
+    RANKED: ClassVar = {
+        "throughput": "tokens_per_s_per_gpu",
+        "latency": "token_ms",
+        "cost": "cost_per_million_tokens",
+        "energy": "energy_per_token_j",
+    }
     LIMITS: ClassVar = (
         Limit("max_first_token_ms", "first_token_ms", "first token"),
         Limit("max_token_ms", "token_ms", "token"),

@@ -7,6 +7,7 @@ from typing import Any
 from gpucast.forecast.assumptions import changed_keywords, hardware_fields
 from gpucast.forecast.caveats import emulation_warnings, no_price_warning, node_warnings
 from gpucast.forecast.choice import Choice
+from gpucast.forecast.energy import energy_as, within_limit
 from gpucast.forecast.generation_prediction import GenerationPrediction
 from gpucast.forecast.generation_search import Outcome, Search, fewest_replicas, highest_rate, most_requests
 from gpucast.forecast.grid import COUNTS
@@ -115,7 +116,8 @@ class GenerationForecaster:
             | _changed(asked)
             | ({"host": workload.host} if workload.host_is_given else {})
             | ({"expert_parallel": workload.gpus} if rank.config.whole_experts else {}),
-            **timed.outputs,
+            **timed.outputs | within_limit(timed.outputs, request.device),
+            **energy_as("energy_per_token_j", timed.outputs, 1 / asked.output_tokens),
             **timed.percentiles,
             requests_per_s=flow.requests_per_s,
             max_request_rate=flow.capacity_per_s,

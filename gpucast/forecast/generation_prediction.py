@@ -11,6 +11,8 @@ from gpucast.forecast.phrases import (
     limit_text,
     load_text,
     nodes_text,
+    power_text,
+    range_text,
     summary_text,
 )
 from gpucast.forecast.prediction import BasePrediction
@@ -63,6 +65,14 @@ class GenerationPrediction(BasePrediction):
     limit: str  # what takes most of a token: memory (its bandwidth), compute, launch (the host), link or prefills
     token_parts_ms: dict[str, float]  # kernels, communication, host and prefills, which add up to token_ms
 
+    # By the GPUs' own sensors. None on a CPU, and from a checkpoint that has learned no energy.
+    power_w: float | None = None  # the mean of each GPU
+    power_range_w: tuple[float, float] | None = None
+    energy_j: float | None = None  # of one request, on all GPUs, with its share of any idle time
+    energy_range_j: tuple[float, float] | None = None
+    energy_per_token_j: float | None = None  # of output
+    energy_per_token_range_j: tuple[float, float] | None = None
+
     kv_cache_bytes: int  # per GPU, of the requests that run at once, at their last token
     peak_allocated_bytes: int  # per GPU. A serving engine reserves most of the GPU whatever this is
     memory_bytes: dict[str, int]  # the parts of peak_allocated_bytes
@@ -104,17 +114,18 @@ def _summary(p: GenerationPrediction) -> str:
         ("formats", keywords_text({"precision": p.precision, "weights": p.weights, "kv_cache": p.kv_cache})),
         ("settings", keywords_text(p.settings)),
         ("layout", _layout_text(p)),
-        ("first token", _with_range(p.first_token_ms, p.first_token_range_ms)),
+        ("first token", _with_range(p, "first_token_ms")),
         ("", has_tail and _percentiles_text(p.first_token_p50_ms, p.first_token_p99_ms)),
-        ("per token", f"{_with_range(p.token_ms, p.token_range_ms)}, limit: {limit_text(p.limit)}"),
+        ("per token", f"{_with_range(p, 'token_ms')}, limit: {limit_text(p.limit)}"),
         ("", has_tail and _percentiles_text(p.token_p50_ms, p.token_p99_ms)),
         ("", parts),
-        ("latency", f"{_with_range(p.latency_ms, p.latency_range_ms)} for {_whose(p)}"),
+        ("latency", f"{_with_range(p, 'latency_ms')} for {_whose(p)}"),
         (
             "throughput",
             f"{figure_text(p.tokens_per_s)} tokens/s{per_gpu}, {figure_text(p.tokens_per_s_per_user)} per user",
         ),
         ("", _requests_text(p)),
+        ("energy", p.fits and _energy_text(p)),
         ("cost", _cost_text(p)),
         ("memory", f"{p.peak_allocated_bytes / 2**30:,.2f} GiB{' per GPU' * (p.gpus > 1)}: {held}"),
         ("reserved", _reserve_text(p)),
@@ -129,10 +140,8 @@ def _summary(p: GenerationPrediction) -> str:
     return summary_text(title, rows, p.warnings, p.fits)
 
 
-def _with_range(ms: float, range_ms: tuple[float, float]) -> str:
-    if math.isinf(ms):
-        return "no bound"
-    return "{} ms (90% interval {} to {})".format(*map(figure_text, (ms, *range_ms)))
+def _with_range(p: GenerationPrediction, name: str) -> str:
+    return "no bound" if math.isinf(getattr(p, name)) else range_text(vars(p), name, "ms")
 
 
 def _percentiles_text(p50_ms: float, p99_ms: float) -> str:
@@ -169,6 +178,10 @@ def _whose(p: GenerationPrediction) -> str:
     if p.batch in (None, 1):
         return "a request"
     return "the whole batch" if p.waves == 1 else f"all {p.waves:,} waves"
+
+
+def _energy_text(p: GenerationPrediction) -> str:
+    return f"{range_text(vars(p), 'energy_per_token_j', 'J')} a token, {power_text(vars(p))}" if p.energy_j else ""
 
 
 def _cost_text(p: GenerationPrediction) -> str:

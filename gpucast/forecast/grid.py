@@ -7,7 +7,7 @@ from dataclasses import fields
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from gpucast.errors import GpucastError
-from gpucast.forecast.choice import Choice, Row
+from gpucast.forecast.choice import Choice, Rank, Row
 from gpucast.forecast.request import Hardware, Request, find_hardware, layer_names
 from gpucast.hardware.catalogue import find_device, list_devices
 from gpucast.hardware.links import find_link, find_network
@@ -31,6 +31,7 @@ class Table(NamedTuple):
     columns: list[str]
     rows: list[Row]
     warnings: list[str]  # about the table as a whole
+    rank: Rank | None = None  # by which the rows are ordered
 
     def to_frame(self) -> "pd.DataFrame":
         import pandas as pd
@@ -115,7 +116,12 @@ class Grid:
                 show("Predicting", done := done + len(chunk), self.points)
         if dropped == []:
             raise GpucastError(rows[0]["error"] if rows else "There is no model to sweep.")
-        return Table(columns, choice.ordered(rows, has_prices), [choice.why_none(dropped)] if dropped else [])
+        return Table(
+            columns,
+            choice.ordered(rows, has_prices),
+            [choice.why_none(dropped)] if dropped else [],
+            choice.rank_of(has_prices),
+        )
 
     def _combinations(self) -> list[dict[str, Any]]:
         return [dict(zip(self.axes, values, strict=True)) for values in itertools.product(*self.axes.values())]

@@ -126,7 +126,8 @@ def find_layouts(
         f"{gpus_text(hardware_fields(each.base))}: {each.why_none()}" for each in empty
     ]
     columns = list(dict.fromkeys([*LAYOUT_COLUMNS, *columns_of(Prediction, ["global_batch", "micro_batches"])[:-1]]))
-    return Table(columns, [{name: row[name] for name in columns} for row in choice.ordered(kept, bool(read))], warnings)
+    ordered = [{name: row[name] for name in columns} for row in choice.ordered(kept, bool(read))]
+    return Table(columns, ordered, warnings, choice.rank_of(bool(read)) or "latency")
 
 
 class _Search:

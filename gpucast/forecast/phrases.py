@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from gpucast.dataset.measurement import range_name
 from gpucast.io.text import printable
 
 ABOVE_LINEAR = "A GPU that holds a share of the model also updates only that share, so scaling can pass 100%."
@@ -84,3 +85,14 @@ def duration(seconds: float) -> str:
     units = (("days", 86_400, 4), ("h", 3600, 2), ("min", 60, 2))
     unit, size_s = next(((unit, size_s) for unit, size_s, least in units if seconds >= least * size_s), ("s", 1))
     return f"{figure_text(seconds / size_s)} {unit}"
+
+
+def range_text(row: Mapping[str, Any], name: str, unit: str) -> str:
+    """One of an answer's figures with its interval."""
+    return "{} {unit} (90% interval {} to {})".format(*map(figure_text, (row[name], *row[range_name(name)])), unit=unit)
+
+
+def power_text(row: Mapping[str, Any]) -> str:
+    low, high = map(figure_text, row["power_range_w"])
+    whose = "each GPU" if row["gpus"] * row.get("replicas", 1) > 1 else "the GPU"
+    return f"at {figure_text(row['power_w'])} W ({low} to {high}) for {whose} alone"

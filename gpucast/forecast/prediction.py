@@ -13,6 +13,8 @@ from gpucast.forecast.phrases import (
     limit_text,
     model_text,
     nodes_text,
+    power_text,
+    range_text,
     share_text,
     summary_text,
 )
@@ -62,6 +64,15 @@ class Prediction(BasePrediction):
     exposed_communication_ms: float  # what the other GPUs add to the step
     epoch_s: float | None  # given `samples` or `tokens`
 
+    # By the GPUs' own sensors, with 90% intervals. None on a CPU, and from a checkpoint that has learned no energy.
+    power_w: float | None = None  # the mean of each GPU
+    power_range_w: tuple[float, float] | None = None
+    energy_j: float | None = None  # of one step, on all GPUs
+    energy_range_j: tuple[float, float] | None = None
+    energy_per_sample_j: float | None = None
+    epoch_energy_kwh: float | None = None
+    epoch_energy_range_kwh: tuple[float, float] | None = None
+
     flops: int  # the forward pass of one batch
     parameters: int
 
@@ -101,6 +112,8 @@ def _summary(p: Prediction) -> str:
         ("scaling", p.gpus > 1 and f"{p.scaling_efficiency:.0%} of linear, {exposed}"),
         ("", is_above_linear(p.scaling_efficiency) and ABOVE_LINEAR),
         ("epoch", epoch_text(p)),
+        ("energy", p.fits and energy_text(p)),
+        ("", p.fits and p.epoch_energy_kwh and f"{range_text(vars(p), 'epoch_energy_kwh', 'kWh')} for the epoch"),
         ("cost", cost_text(p)),
         ("memory", memory_text(p)),
         ("", parts),
@@ -150,6 +163,10 @@ def epoch_text(p: Prediction) -> str:
         return ""
     low, high = (duration(p.epoch_s * end_ms / p.latency_ms) for end_ms in p.latency_range_ms)
     return f"{duration(p.epoch_s)} ({low} to {high}), {figure_text(p.epoch_s / 3600 * p.gpus)} GPU-hours"
+
+
+def energy_text(p: Prediction) -> str:
+    return f"{range_text(vars(p), 'energy_j', 'J')} a step, {power_text(vars(p))}" if p.energy_j else ""
 
 
 def cost_text(p: Prediction) -> str:

@@ -13,6 +13,7 @@ from gpucast.errors import GpucastError
 from gpucast.forecast.assumptions import changed_keywords, hardware_fields
 from gpucast.forecast.caveats import ThinOperators, host_warning, no_price_warning, node_warnings, scope_warnings
 from gpucast.forecast.choice import Choice
+from gpucast.forecast.energy import energy_as, with_idle_time, within_limit
 from gpucast.forecast.footprint import Footprint, Footprints
 from gpucast.forecast.prediction import Prediction
 from gpucast.forecast.prices import price_per_hour, read_prices
@@ -39,10 +40,12 @@ from gpucast.parallel.partition import most_stages, outline
 from gpucast.parallel.rank import ParallelStep
 from gpucast.predictor.checkpoint import load_checkpoint
 from gpucast.predictor.intervals import by_answer, step_ranges
+from gpucast.predictor.power import idle_power_w
 from gpucast.predictor.predictor import Predictor
 from gpucast.predictor.steps import Question, TimedStep, check_step, output_columns, time_steps
 from gpucast.workload import Workload
 
+_JOULES_PER_KWH = 3.6e6
 _backend_of = lru_cache(maxsize=256)(Backend.of)
 
 
@@ -170,11 +173,13 @@ class StepForecaster:
 
     def _finish(self, request: Request, captured: _Captured, timed: TimedStep, outputs: dict[str, Any]) -> Forecast:
         device, workload, feed, predictor = request.device, request.workload, request.feed, self.predictor
-        step, parallel, uncertainty, rank = timed
+        step, parallel, uncertainty, rank, _ = timed
         replicas, seq_len = workload.replicas, captured.graph.seq_len
         samples = workload.batch * workload.accumulate * replicas
         input_ms = 1000 * samples / feed.max_samples_per_s
         latency_ms = max(parallel.latency_ms, input_ms)
+        if outputs.get("energy_j") and input_ms > parallel.latency_ms:
+            outputs |= with_idle_time(outputs, idle_power_w(predictor.power, Setting(device, workload)), input_ms)
         outputs["latency_ms"] = latency_ms
         outputs["latency_range_ms"] = tuple(max(end_ms, input_ms) for end_ms in outputs["latency_range_ms"])
         single_ms = max(parallel.single_gpu_ms, input_ms / replicas)
@@ -223,7 +228,9 @@ class StepForecaster:
             size=graph.size or (None if seq_len else recipe.size),
             seq_len=seq_len or (None if graph.size else recipe.seq_len),
             settings=settings,
-            **outputs,
+            **outputs | within_limit(outputs, device),
+            energy_per_sample_j=outputs.get("energy_j") and outputs["energy_j"] / samples,
+            **energy_as("epoch_energy_kwh", outputs, steps / _JOULES_PER_KWH),
             samples_per_step=samples,
             samples_per_s=samples_per_s,
             tokens_per_s=samples_per_s * seq_len if seq_len else None,

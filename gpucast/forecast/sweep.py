@@ -41,9 +41,9 @@ def sweep(
 
     `gpu` may be "all", and `batch` "max". `model` may be a dict of named modules, or a generator, whose modules are
     let go one by one. `fits`, `max_latency_ms` and `deadline_hours` (for `samples` or `tokens`) filter the rows, and
-    if they leave none, `attrs["warnings"]` says why. `rank` orders the rows by "throughput", "latency" or, with
-    `prices`, "cost". A combination that fails is a row with its `error`; if all of them fail, the first error is
-    raised.
+    if they leave none, `attrs["warnings"]` says why. `rank` orders the rows by "throughput", "latency", "energy"
+    or, with `prices`, "cost". A combination that fails is a row with its `error`; if all of them fail, the first error
+    is raised.
     """
     filters: dict[str, Any] = {"fits": fits, "max_latency_ms": max_latency_ms, "deadline_hours": deadline_hours}
     return run_sweep(model, gpu=gpu, prices=prices, rank=rank, **filters, **options).to_frame()

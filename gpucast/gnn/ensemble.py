@@ -61,6 +61,8 @@ class Ensemble:
         pair_ms = on_host + on_device
         device_ms = shared_out(times.device_ms, times.pair_device_ms)
         host_ms = shared_out(times.host_ms, times.pair_host_ms)
+        usage = (self.members[0].usage_ms(batch) / device_ms[:, None]).clip(max=1).astype(np.float32)
+        in_optimizer = batch.pairs["optimizer"] > 0
         roof_limits = np.array([LIMITS.index(name) for name in self.members[0].roof_limits], np.int8)
         limit = np.where(on_host > on_device, LIMITS.index("launch"), roof_limits[times.pair_roofs_ms.argmax(0)])
         totals = {name: values.tolist() for name, values in times._asdict().items() if not name.startswith("pair_")}
@@ -75,6 +77,8 @@ class Ensemble:
                 merged_device_ms=device_ms[start:end],
                 merged_host_ms=host_ms[start:end],
                 merged_limit=limit[start:end],
+                merged_usage=usage[start:end],
+                merged_in_optimizer=in_optimizer[start:end],
             )
 
     def with_own_terms(self, device_name: str) -> tuple["Ensemble", dict[str, int]]:

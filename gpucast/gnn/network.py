@@ -162,6 +162,16 @@ class Network:
         batch.work.update(load=work.pop("load"), node=node, setting=setting)
         batch.pairs.update({name: values[row] for name, values in work.items()}, work_row=row)
 
+    @staticmethod
+    def usage_ms(batch: Batch) -> np.ndarray:
+        """[P, USES]: the time that each node's work would take at the device's nominal rates."""
+        pairs, devices = batch.pairs, batch.devices
+        slowness = np.exp(-devices["nominal"][devices["no_worse"].shape[1] :])
+        device = batch.settings["device_row"][batch.pair_setting]
+        compute_ms = pairs["compute_ms"] * slowness[device, pairs["path"]]
+        memory_ms = pairs["memory_ms"] * (1 - pairs["fused_share"]) * slowness[device, RATES.index("memory")]
+        return np.column_stack([compute_ms * (pairs["path"] > 0), compute_ms * (pairs["path"] == 0), memory_ms])
+
     @property
     def overlap_power(self) -> Array:
         """The power with which `overlap` joins a GPU's time and that of a host that runs ahead of it."""

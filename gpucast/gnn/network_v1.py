@@ -93,6 +93,11 @@ class NetworkV1(Network):
         roofs = _node_roofs(batch, kernels, nodes, limits[batch.pair_setting])
         batch.pairs.update({name: values.astype(np.float32) for name, values in roofs.items()})
 
+    @staticmethod
+    def usage_ms(batch: Batch) -> np.ndarray:
+        compute_ms, tensor_cores = batch.pairs["compute_ms"], batch.pairs["tensor_cores"]
+        return np.column_stack([compute_ms * tensor_cores, compute_ms * (1 - tensor_cores), batch.pairs["memory_ms"]])
+
     def _roofs_ms(self, batch: Batch, nodes: Array) -> Array:
         xp, pairs, settings = self.xp, batch.pairs, batch.settings
         hardware = self._linear("read_spec", settings["spec"]) + self._linear("read_ancestry", settings["ancestry"])

@@ -1,11 +1,12 @@
 """A step's time on one device, shared out among the nodes of its graph."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 LIMITS = ("compute", "memory", "launch")
+USES = ("tensor_cores", "plain_arithmetic", "memory")  # the roofs that cost power
 _LEAST_MS = 1e-9  # keeps the gradients finite where either side has no work
 
 
@@ -40,6 +41,9 @@ class StepTime:
     merged_device_ms: np.ndarray  # [merged nodes]: the part of `device_ms` that one of them takes
     merged_host_ms: np.ndarray  # the same for `host_ms`
     merged_limit: np.ndarray  # [merged nodes]: an index into LIMITS
+    # [merged nodes, USES]: the share of each roof's nominal rate at which one of them runs
+    merged_usage: np.ndarray = field(default_factory=lambda: np.zeros((0, len(USES))))
+    merged_in_optimizer: np.ndarray = field(default_factory=lambda: np.zeros(0, bool))
 
     @property
     def step_ms(self) -> float:

@@ -76,3 +76,9 @@ def power_share_of_design(device: Device, path: str) -> float:
     else:
         watts, tflops = design.watts, design.fp16_tflops / _FP16_OPERATIONS[path]
     return device.tdp_w / peak_tflops / (watts / tflops) if tflops and peak_tflops else _AMPLE_POWER
+
+
+def die_watts(device: Device) -> float:
+    """The limit that the device would have if it were powered as amply as its design's large board."""
+    design = DESIGNS[lineage(device)[0]]
+    return max(device.tdp_w, design.watts * device.fp32_tflops / design.fp32_tflops if design.watts else 0)

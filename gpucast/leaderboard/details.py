@@ -65,7 +65,9 @@ def detailed_cases(rows: Sequence[Measurement], runs: Sequence[HeadRun], every_f
 
 
 def measured_outputs(rows: Sequence[Measurement]) -> dict[str, np.ndarray]:
-    return {name: np.array([getattr(row, name) for row in rows], float) for name in OUTPUTS}
+    """Return a column for each output, and one for the power limit that the energy is compared with."""
+    columns = {name: np.array([getattr(row, name) for row in rows], float) for name in OUTPUTS}
+    return columns | {"power_limit_w": np.array([row.device.tdp_w for row in rows])}
 
 
 def with_details(subsets: list[str], row: Measurement, *others: str) -> list[str]:

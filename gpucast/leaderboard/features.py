@@ -3,12 +3,13 @@
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from operator import attrgetter
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import ArrayLike
 
 from gpucast.dataset.measurement import Measurement
+from gpucast.dataset.splits import ORIGIN, UNPROBED, UNSEEN, Run
 from gpucast.gnn.config import Config
 from gpucast.gnn.encode import DTYPES, KERNEL_COLUMNS, KINDS, NODE_COLUMNS, PHASES, Columns, EncodedGraph
 from gpucast.gnn.kernel_features import is_depthwise, is_kind
@@ -16,9 +17,10 @@ from gpucast.hardware.device import Device
 from gpucast.training.corpus import Corpus
 from gpucast.workload import Precision
 
-Predict = Callable[[pd.DataFrame], ArrayLike]
+Predict = Callable[[pd.DataFrame], Any]  # a time for each row, or a table with some of the columns MEASURED
 Fit = Callable[[pd.DataFrame, pd.DataFrame], Predict]
 
+MEASURED = ("latency_ms", "energy_j")  # the columns that a test row lacks, and that a method may answer
 GROUPS = (*KINDS, "pointwise_conv", "grouped_conv", "depthwise_conv", "batched_matmul")
 # Kernels of any group that are slower, or faster, than their roofline suggests.
 TRAITS = ("unaligned", "narrow", "strided", "cached", "short", "float32", "quantised", "backward", "optimizer")
@@ -52,7 +54,7 @@ _SHORT_KERNEL_MS = 0.005
 
 
 def feature_table(corpus: Corpus) -> pd.DataFrame:
-    """A row for each of the corpus's. `latency_ms` is the only column that comes from timing that row."""
+    """A row for each of the corpus's. Only the columns `MEASURED` come from measuring that row."""
     rows, graphs = corpus.rows, corpus.graphs
     copied = {name: list(map(attrgetter(path + name), rows)) for path, names in _COPIED.items() for name in names}
     table = pd.DataFrame(copied).assign(
@@ -63,11 +65,36 @@ def feature_table(corpus: Corpus) -> pd.DataFrame:
         parameters=[graph.parameters for graph in graphs],
         input_bytes=[graph.input_bytes(row.workload.batch) for row, graph in zip(rows, graphs, strict=True)],
         latency_ms=corpus.latency_ms,
+        energy_j=np.array([row.energy_j for row in rows], float),
     )
     order = np.argsort(pd.factorize(table["graph_id"])[0], kind="stable")
     parts = np.split(order, range(_ROWS_PER_PASS, len(order), _ROWS_PER_PASS))
     sums = [pd.DataFrame(_sums([rows[i] for i in part], [graphs[i] for i in part]), index=part) for part in parts]
     return table.join(pd.concat(sums))
+
+
+def table_part(table: pd.DataFrame, run: Run, indices: np.ndarray) -> pd.DataFrame:
+    """These rows as a method gets them, without the achieved rates and the names that the run withholds."""
+    part = table.iloc[indices].reset_index(drop=True)
+    unprobed, anonymous = np.isin(indices, run.unprobed), np.isin(indices, run.anonymous)
+    part = part.assign(**{name: part[name].mask(anonymous, UNSEEN + part[name]) for name in ORIGIN})
+    part = part.assign(**{name: part[name].mask(unprobed, blank) for name, blank in UNPROBED.items() if name in part})
+    return weighted(part)
+
+
+def weighted(table: pd.DataFrame) -> pd.DataFrame:
+    return table.assign(weight=balanced_weights(table))
+
+
+def training_parts(table: pd.DataFrame, run: Run) -> list[pd.DataFrame]:
+    """A run's training and validation rows, with those on several GPUs where it is tested on such rows."""
+    several = (table["gpus"].iloc[run.test] > 1).any()
+    parts = ((run.train, run.head_train), (run.validation, run.head_validation))
+    return [table_part(table, run, np.concatenate(part[: 1 + several])) for part in parts]
+
+
+def scored_part(table: pd.DataFrame, run: Run, measured: bool = False) -> pd.DataFrame:
+    return table_part(table, run, run.test).drop(columns=[] if measured else list(MEASURED))
 
 
 def balanced_weights(table: pd.DataFrame) -> np.ndarray:

@@ -1,13 +1,13 @@
 """Baselines for generated tokens: a bandwidth roofline, the same with fitted terms, and boosted trees on top of that.
 
 At a rate, each is a queueing formula.
-Each takes the training rows, and gives a function from rows to their TIMES, of shape [3, rows].
+Each takes the training rows, and gives a function from rows to their TIMES, of shape [3, rows]. The trees
+add a fourth row for the energy, where any was measured.
 """
 
 from collections.abc import Callable
 from types import SimpleNamespace
 
-import lightgbm
 import numpy as np
 import pandas as pd
 import torch
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from gpucast.dataset.measurement import Measurement
 from gpucast.leaderboard.generation_work import work_table
-from gpucast.leaderboard.trees import TREE_SETTINGS
+from gpucast.leaderboard.trees import small_trees
 from gpucast.serving.head import TIMES
 
 Predict = Callable[[list[Measurement]], np.ndarray]
@@ -45,7 +45,6 @@ _MOST_BUSY = 0.95
 _ITERATIONS = 200
 _HUBER_LOG_ERROR = 0.05
 _FIRST_TOKEN_WEIGHT = 0.2  # where another time is the one that is scored
-_TREES, _LEAVES, _LEARNING_RATE = 300, 16, 0.05
 
 
 def fit_roofline(train: list[Measurement]) -> Predict:
@@ -94,28 +93,37 @@ def fit_trees(train: list[Measurement]) -> Predict:
         return np.concatenate([np.column_stack([own, np.full(len(rows), time)]) for time in range(len(TIMES))])
 
     fitted_ms, known = base_ms(table), weights.ravel() > 0
-    taught = lightgbm.Dataset(
-        features(table, fitted_ms)[known],
-        (log_ms - np.log(fitted_ms)).ravel()[known],
-        weight=weights.ravel()[known],
-        categorical_feature=list(range(len(names))),
-    )
-    settings = TREE_SETTINGS | {"num_leaves": _LEAVES, "learning_rate": _LEARNING_RATE}
-    booster = lightgbm.train(settings, taught, _TREES)
+    target = (log_ms - np.log(fitted_ms)).ravel()
+    booster = small_trees(features(table, fitted_ms)[known], target[known], weights.ravel()[known], len(names))
 
     def times(rows: pd.DataFrame) -> np.ndarray:
         times_ms = base_ms(rows)
         return times_ms * np.exp(booster.predict(features(rows, times_ms), num_threads=1)).reshape(times_ms.shape)
 
-    return _on_rows(times)
+    def at_limit_j(rows: pd.DataFrame) -> np.ndarray:
+        """A request's energy if the GPUs drew their limit, for the time that these trees give."""
+        return (rows["power_limit_w"] * times(rows)[2] / 1000 / rows["batch"]).to_numpy()
+
+    share = np.log(np.array([train[index].energy_j for index in table.index], float) / at_limit_j(table))
+    if not (powered := ~np.isnan(share)).any():
+        return _on_rows(times)
+    own = features(table, fitted_ms)[: len(table)][powered]
+    energy_trees = small_trees(own, share[powered], weights.sum(0)[powered], len(names))
+
+    def with_energy(rows: pd.DataFrame) -> np.ndarray:
+        log_share = energy_trees.predict(features(rows, base_ms(rows))[: len(rows)], num_threads=1)
+        return np.vstack([times(rows), at_limit_j(rows) * np.exp(log_share)])
+
+    return _on_rows(with_energy)
 
 
-def _on_rows(times: _OnTable) -> Predict:
+def _on_rows(answer: _OnTable) -> Predict:
     def predict(rows: list[Measurement]) -> np.ndarray:
-        table, times_ms = work_table(rows), np.full((len(TIMES), len(rows)), np.nan)
-        if len(table):
-            times_ms[:, table.index] = times(table)
-        return times_ms
+        table = work_table(rows)
+        found = answer(table) if len(table) else np.zeros((len(TIMES), 0))
+        whole = np.full((len(found), len(rows)), np.nan)
+        whole[:, table.index] = found
+        return whole
 
     return predict
 

@@ -137,6 +137,7 @@ def _work(row: Measurement, sizes: Sizes) -> dict[str, object]:
         "kernels": f"{requests.serves} {workload.weights} {row.timing.kernel_library}",
         "attention": f"{requests.serves} {row.recipe.attention} {requests.kv_cache}",
         "experts": f"{bool(sizes.expert_weights)} {workload.expert_parallel > 1}",
+        "power_limit_w": device.tdp_w * workload.gpus,
         **{"layers": sizes.layers, "hidden": sizes.hidden, "vocabulary": sizes.vocabulary, "tensor": tensor},
         **{"prompt_tokens": prompt, "output_tokens": output, "batch": batch},
         **{"per_ms": per_ms, "gap_variation": requests.gap_variation, "sent": requests.requests or 0},

@@ -15,9 +15,10 @@ from gpucast.dataset.measurement import Measurement
 from gpucast.dataset.splits import GENERATION_SPLITS, LLM_SPLITS, is_generation_test_gpu, spec_sheet_only
 from gpucast.forecast.footprint import Footprints
 from gpucast.gnn.config import Config
-from gpucast.leaderboard.methods import Method, own_fit
+from gpucast.leaderboard.features import MEASURED, weighted
+from gpucast.leaderboard.methods import Method, table_fit
 from gpucast.leaderboard.store import Answer, save_answer
-from gpucast.leaderboard.tasks import Task, blinded, checked_times, network_answer, trained_network
+from gpucast.leaderboard.tasks import Task, blinded, checked_answer, network_answer, trained_network
 from gpucast.leaderboard.training_baselines import training_table
 from gpucast.predictor.predictor import Predictor
 from gpucast.serving.head import TIMES
@@ -31,6 +32,7 @@ from gpucast.training.generation_head import (
     with_generation,
 )
 from gpucast.training.overhead import fit_overhead, margin_cases, memory_cases, with_margins
+from gpucast.training.power import with_power
 from gpucast.training.schedule import schedule_cases
 
 # No network sees the rows of these splits, and they hold no GPU out. So the packaged networks can serve them.
@@ -83,7 +85,7 @@ def run_head_tasks(
         corpus = blinded(corpus, task.run)
         predictor, others = with_held_out_schedule(trained_network(corpus, task, config), corpus, task.run)
         measured = corpus.take([*task.run.train, *task.run.validation])
-        predictor = replace(predictor, overhead=fit_overhead(memory_cases(measured)))
+        predictor = with_power(replace(predictor, overhead=fit_overhead(memory_cases(measured))), measured)
     if task.split in LLM_SPLITS:
         cases, memory = schedule_cases(predictor.ensemble, training), margin_cases(training)
         for run, key in keys.items():
@@ -114,7 +116,7 @@ def memory_answer(predictor: Predictor, corpus: Corpus) -> Answer:
 
 def generation_answer(predictor: Predictor, cases: GenerationCases) -> Answer:
     timed = answer_generations(predictor, cases)
-    answer = {name: np.array([each.outputs[name] for each in timed]) for name in timed[0].outputs}
+    answer = {name: np.array([each.outputs[name] for each in timed], float) for name in timed[0].outputs}
     return answer | {name: np.array([getattr(each.memory, name) for each in timed], float) for name in _MEMORY}
 
 
@@ -123,10 +125,9 @@ def baseline_answer(method: Method, language: LanguageRows, split: str, run: Hea
     if split in GENERATION_SPLITS:
         rows = language.of(split)
         predict = pkgutil.resolve_name(method.code)([rows[index] for index in run.train])
-        return dict(zip(TIMES, predict([rows[index].blinded() for index in run.test]), strict=True))
-    train, test = (language.table.iloc[part].reset_index(drop=True) for part in (run.train, run.test))
-    fit = own_fit(method.code) if method.kind == "own" else pkgutil.resolve_name(method.code)
-    return {"latency_ms": checked_times(method, fit(train, train[:0]), test.drop(columns="latency_ms"))}
+        return dict(zip((*TIMES, "energy_j"), predict([rows[index].blinded() for index in run.test]), strict=False))
+    train, test = (weighted(language.table.iloc[part].reset_index(drop=True)) for part in (run.train, run.test))
+    return checked_answer(method, table_fit(method)(train, train[:0]), test.drop(columns=list(MEASURED)))
 
 
 def _unprobed(row: Measurement) -> Measurement:

@@ -1,13 +1,14 @@
 """The methods on the leaderboard, the splits that each can enter, and a user's own."""
 
 import contextlib
+import inspect
 import pkgutil
 import runpy
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from gpucast.capture.blame import describe_error
 from gpucast.dataset.splits import ALL_SPLITS, GENERATION_SPLITS, LLM_SPLITS, SPLITS
@@ -28,7 +29,7 @@ OURS = "gnn"
 class Method:
     name: str
     about: str
-    kind: Literal["network", "table", "scaling", "published", "language", "own"]
+    kind: Literal["network", "table", "scaling", "published", "language", "own", "limit"]
     splits: tuple[str, ...]
     code: str = ""  # `module:function` of a table, language or own method; a published method's column
     costly: bool = False  # it runs on fold 1 alone
@@ -134,6 +135,12 @@ METHODS = (
         "In generation, a token reads the weights and the cache at the nominal bandwidth.",
         GENERATION_SPLITS,
     ),
+    Method(
+        name="power-limit",
+        about="For energy alone: the board's power limit times the network's time.",
+        kind="limit",
+        splits=(*ONE_GPU, *GENERATION_SPLITS),
+    ),
     _published("neusight", "NeuSight's predictions for its own cases, as its authors published them."),
     _published("habitat", "Habitat's predictions for those cases, as NeuSight's authors published them."),
     _published("li-et-al", "The predictions of Li et al.'s method, as NeuSight's authors published them."),
@@ -157,6 +164,25 @@ def find_methods(names: Sequence[str]) -> list[Method]:
     return [*(method for method in METHODS if method.name in wanted), *own.values()]
 
 
+def table_fit(method: Method) -> "Fit":
+    """Return a method's factory as a function of tables, whether it takes those or datasets."""
+    return own_fit(method.code) if method.kind == "own" else _on_tables(pkgutil.resolve_name(method.code))
+
+
+def _on_tables(factory: Callable[..., Any]) -> "Fit":
+    """A factory asks for datasets by the annotation of its first argument."""
+    first = next(iter(inspect.signature(factory).parameters.values()), None)
+    if not first or "LatencyDataset" not in str(first.annotation):
+        return factory
+    from gpucast.leaderboard.graphs import LatencyDataset
+
+    def fit(train: "pd.DataFrame", validation: "pd.DataFrame") -> "Predict":
+        predict = factory(LatencyDataset.of_table(train), LatencyDataset.of_table(validation))
+        return (lambda test: predict(LatencyDataset.of_table(test))) if callable(predict) else predict
+
+    return fit
+
+
 def own_fit(code: str) -> "Fit":
     """The user's factory, with whatever it or its predictor raises turned into one message."""
     source, _, name = code.rpartition(":")
@@ -171,7 +197,7 @@ def own_fit(code: str) -> "Fit":
 
     def fit(train: "pd.DataFrame", validation: "pd.DataFrame") -> "Predict":
         with _users_code(code, folder):
-            predict = found[name](train, validation)
+            predict = _on_tables(found[name])(train, validation)
         if not callable(predict):
             raise GpucastError(f"{code} must return a function of the test rows, not {type(predict).__name__}.")
         return _users_code(f"The predictor of {code}", folder)(predict)

@@ -7,6 +7,7 @@ from itertools import product
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from gpucast.dataset.language_splits import language_runs
 from gpucast.dataset.splits import GPU_SPLITS, SPLITS, Run
@@ -16,7 +17,7 @@ from gpucast.hardware.catalogue import list_devices
 from gpucast.hardware.device import Device
 from gpucast.leaderboard.details import detailed_cases
 from gpucast.leaderboard.language import ON_ANY_NETWORKS, LanguageRows, baseline_answer
-from gpucast.leaderboard.methods import METHODS, Method
+from gpucast.leaderboard.methods import METHODS, OURS, Method
 from gpucast.leaderboard.plan import Job, TaskPlanner
 from gpucast.leaderboard.scores import SplitResult, list_cases
 from gpucast.leaderboard.store import Answer, load_answer
@@ -67,7 +68,7 @@ def run_splits(
     found: dict[str, dict[str, dict[str, Answer | str]]] = {split: defaultdict(dict) for split in splits}
     tasks, head_jobs = [], []
     for split, method in product(splits, entrants):
-        entered: list[Any] = [run for run in tested[split] if method.enters(split, run.name)]
+        entered: list[Any] = [run for run in tested[split] if method.enters(split, run.name) and method.kind != "limit"]
         answers: Sequence[Answer | str]
         if split in SPLITS:
             tasks += (own := [plan.task(method, split, run) for run in entered])
@@ -96,8 +97,15 @@ def run_splits(
             else detailed_cases(language.of(split), split_runs)
         )
         loaded = {name: {run: _loaded(each) for run, each in by_run.items()} for name, by_run in found[split].items()}
+        if any(method.kind == "limit" and split in method.splits for method in methods):
+            loaded["power-limit"] = {run: _at_limit(own, cases, run) for run, own in loaded.get(OURS, {}).items()}
         outcomes.append(SplitResult(split, cases, loaded, names))
     return outcomes
+
+
+def _at_limit(ours: Answer, cases: pd.DataFrame, run: str) -> Answer:
+    limit_w = cases["power_limit_w"][cases["run"] == run].to_numpy()
+    return {"energy_j": ours["energy_j"] / ours["power_w"] * limit_w} if "power_w" in ours else {}
 
 
 def _answer_at_once(plan: TaskPlanner, task: Task) -> Answer:

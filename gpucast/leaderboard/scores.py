@@ -148,8 +148,13 @@ def _means(split: str, cases: pd.DataFrame, members: dict[str, np.ndarray]) -> d
 
 
 def _entered(predicted: pd.DataFrame, members: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """A method that predicts only times has no score, not even an empty one, for anything else."""
-    return {name: rows for name, rows in members.items() if not detail_of(name) or _has(predicted, name, rows).any()}
+    """A method has no score, not even an empty one, for a quantity that it does not predict."""
+    is_timed = predicted["value"].notna().any() or predicted["energy_j"].isna().all()
+    return {
+        name: rows
+        for name, rows in members.items()
+        if (_has(predicted, name, rows).any() if detail_of(name) else is_timed)
+    }
 
 
 def _quantity(subset: str) -> str:

@@ -50,7 +50,8 @@ def row_digests(corpus: Corpus) -> np.ndarray:
     """Hash each row's values and its graph into 16 bytes."""
     describe = cache(lambda part: digest(_figures(part) if isinstance(part, Device) else part))
     texts = (
-        f"{row.source}|{row.system}|{row.table}|{row.latency_ms}|{graph.identity}|{graph.totals.tolist()}|"
+        f"{row.source}|{row.system}|{row.table}|{row.latency_ms}|{row.power_w}|{row.energy_j}|"
+        f"{graph.identity}|{graph.totals.tolist()}|"
         f"{describe(row.recipe)}{describe(row.workload)}{describe(row.device)}{describe(row.timing)}"
         for row, graph in zip(corpus.rows, corpus.graphs, strict=True)
     )

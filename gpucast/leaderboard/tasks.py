@@ -1,7 +1,6 @@
 """One method on one run. Whatever a method is given here lacks the test rows' measurements."""
 
 import contextlib
-import pkgutil
 import shutil
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,19 +12,20 @@ from filelock import FileLock
 
 from gpucast.dataset.measurement import range_name
 from gpucast.dataset.sources.neusight import load_published
-from gpucast.dataset.splits import ORIGIN, UNPROBED, UNSEEN, Run, as_shown
+from gpucast.dataset.splits import Run, as_shown
 from gpucast.errors import GpucastError
 from gpucast.gnn.config import Config
-from gpucast.leaderboard.features import Fit, Predict
-from gpucast.leaderboard.methods import Method, own_fit
+from gpucast.leaderboard.features import MEASURED, Predict, scored_part, table_part, training_parts
+from gpucast.leaderboard.methods import Method, table_fit
 from gpucast.leaderboard.scaling_baselines import SCALING_BASELINES
-from gpucast.leaderboard.store import Answer, entry_path, save_answer
+from gpucast.leaderboard.store import Answer, entry_path, merged, save_answer
 from gpucast.predictor.checkpoint import load_checkpoint, save_checkpoint
 from gpucast.predictor.intervals import step_ranges
 from gpucast.predictor.predictor import Predictor
 from gpucast.schema import keywords_of
 from gpucast.training.corpus import Corpus
 from gpucast.training.fit import fit_networks, with_held_out_schedule, with_intervals, with_schedule
+from gpucast.training.power import with_power
 from gpucast.training.schedule import schedule_cases
 from gpucast.training.scoring import answer_rows
 from gpucast.workload import Workload
@@ -86,6 +86,7 @@ def _answer_run(predictor: Predictor, corpus: Corpus, run: Run, tasks: list[Task
         predictor = with_schedule(predictor, taught, run)
     else:
         predictor = with_intervals(predictor, corpus, run.validation)
+    predictor = with_power(predictor, corpus.take([*run.train, *run.validation]))
     for task in tasks:
         if task.method.kind == "network":
             save_answer(task.key, network_answer(predictor, corpus, run.test))
@@ -99,37 +100,33 @@ def _answer_run(predictor: Predictor, corpus: Corpus, run: Run, tasks: list[Task
 
 def run_table_tasks(table: pd.DataFrame, tasks: Sequence[Task]) -> None:
     """Tasks of one method. Their answers go to the cache."""
-    fit: Fit = pkgutil.resolve_name(tasks[0].method.code)
-    fitted = ""
+    method, fitted = tasks[0].method, ""
     for task in sorted(tasks, key=lambda task: (task.run.name, task.model)):
-        run, test = task.run, _asked(table, task.run)
+        run, test = task.run, scored_part(table, task.run)
         if task.model != fitted:
-            fitted, predict = task.model, fit(_part(table, run, run.train), _part(table, run, run.validation))
-        alone = (test["gpus"] == 1).to_numpy()
-        step_ms = np.full(len(test), np.nan)
-        step_ms[alone] = predict(test[alone].reset_index(drop=True))
-        save_answer(task.key, {"latency_ms": step_ms})
+            parts = (table_part(table, run, indices) for indices in (run.train, run.validation))
+            fitted, predict = task.model, table_fit(method)(*parts)
+        alone = np.flatnonzero(test["gpus"] == 1)
+        answer = checked_answer(method, predict, test.iloc[alone].reset_index(drop=True))
+        save_answer(task.key, merged(len(test), [(alone, answer)]))
 
 
 def own_answer(table: pd.DataFrame, task: Task) -> Answer:
-    """A user's method also learns from rows on several GPUs, where it is tested on such rows."""
-    run, test = task.run, _asked(table, task.run)
-    several = (test["gpus"] > 1).any()
-    parts = ((run.train, run.head_train), (run.validation, run.head_validation))
-    predict = own_fit(task.method.code)(*(_part(table, run, np.concatenate(part[: 1 + several])) for part in parts))
-    alone = test.assign(
-        **{each.name: each.default for each in keywords_of(Workload, "mesh", "links") if each.name in test}
-    )
-    asked = {"latency_ms": test} | ({"single_ms": alone} if several else {})
-    return {name: checked_times(task.method, predict, rows) for name, rows in asked.items()}
+    test, predict = scored_part(table, task.run), table_fit(task.method)(*training_parts(table, task.run))
+    answer = checked_answer(task.method, predict, test)
+    if (test["gpus"] > 1).any():
+        defaults = {each.name: each.default for each in keywords_of(Workload, "mesh", "links") if each.name in test}
+        answer["single_ms"] = checked_answer(task.method, predict, test.assign(**defaults))["latency_ms"]
+    return answer
 
 
-def checked_times(method: Method, predict: Predict, rows: pd.DataFrame) -> np.ndarray:
-    answer = predict(rows)
+def checked_answer(method: Method, predict: Predict, rows: pd.DataFrame) -> Answer:
+    found = predict(rows)
+    columns = found if isinstance(found, pd.DataFrame | dict) else {"latency_ms": found}
     with contextlib.suppress(TypeError, ValueError):
-        step_ms = np.asarray(answer, float)
-        if step_ms.shape == (len(rows),) and not np.isinf(step_ms).any():
-            return step_ms
+        answer = {name: np.asarray(columns[name], float) for name in MEASURED if name in columns}
+        if "latency_ms" in answer and all(x.shape == (len(rows),) and not np.isinf(x).any() for x in answer.values()):
+            return answer
     raise GpucastError(
         f"The predictor of {method.code} must return a finite time in ms, or NaN, for each of its {len(rows):,} rows."
     )
@@ -139,14 +136,3 @@ def published_answer(corpus: Corpus, task: Task) -> Answer:
     rows = [corpus.rows[index] for index in task.run.test]
     times_ms = load_published()[task.method.code] if any(row.table.startswith("label/") for row in rows) else {}
     return {"latency_ms": np.array([times_ms.get(row.table, np.nan) for row in rows])}
-
-
-def _part(table: pd.DataFrame, run: Run, indices: np.ndarray) -> pd.DataFrame:
-    part = table.iloc[indices].reset_index(drop=True)
-    unprobed, anonymous = np.isin(indices, run.unprobed), np.isin(indices, run.anonymous)
-    part = part.assign(**{name: part[name].mask(anonymous, UNSEEN + part[name]) for name in ORIGIN})
-    return part.assign(**{name: part[name].mask(unprobed, blank) for name, blank in UNPROBED.items() if name in part})
-
-
-def _asked(table: pd.DataFrame, run: Run) -> pd.DataFrame:
-    return _part(table, run, run.test).drop(columns="latency_ms")

@@ -1,10 +1,11 @@
-"""Boosted trees on a graph's sums, which predict the log of a step's time over its roofline."""
+"""Boosted trees on a graph's sums, which predict the log of a step's time over its roofline, and of its power."""
 
 import re
 
 import lightgbm
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from gpucast.leaderboard.features import GROUPS, TRAITS, Predict, balanced_weights
 
@@ -62,7 +63,27 @@ def trees(train: pd.DataFrame, validation: pd.DataFrame) -> Predict:
         valid_sets=[dataset(validation, taught)] if len(validation) else None,
         callbacks=[lightgbm.early_stopping(_PATIENCE, verbose=False)] if len(validation) else None,
     )
-    return lambda test: _base_ms(test) * np.exp(booster.predict(features(test), num_threads=1))
+    powered = train[train["energy_j"].notna()]
+    share = 1000 * powered["energy_j"] / powered["latency_ms"] / powered["tdp_w"]
+    power_trees = len(powered) and small_trees(features(powered), np.log(share), balanced_weights(powered), len(names))
+
+    def predict(test: pd.DataFrame) -> pd.DataFrame:
+        own = features(test)
+        answer = pd.DataFrame({"latency_ms": _base_ms(test) * np.exp(booster.predict(own, num_threads=1))})
+        if power_trees:
+            power_w = test["tdp_w"].to_numpy() * np.exp(power_trees.predict(own, num_threads=1))
+            answer["energy_j"] = power_w * answer["latency_ms"] / 1000
+        return answer
+
+    return predict
+
+
+def small_trees(features: np.ndarray, target: ArrayLike, weights: ArrayLike, categories: int) -> lightgbm.Booster:
+    """Fit a fixed number of trees, where the rows are too few to hold any out. The first columns are categories."""
+    taught = lightgbm.Dataset(
+        features, np.asarray(target), weight=np.asarray(weights), categorical_feature=[*range(categories)]
+    )
+    return lightgbm.train(TREE_SETTINGS | {"num_leaves": 16, "learning_rate": 0.05}, taught, 300)
 
 
 def _base_ms(rows: pd.DataFrame) -> np.ndarray:

@@ -25,6 +25,7 @@ from gpucast.predictor.checkpoint_v1 import from_version_1
 from gpucast.predictor.checkpoint_v2 import from_version_2
 from gpucast.predictor.intervals import WEIGHTS
 from gpucast.predictor.overhead import Overhead
+from gpucast.predictor.power import POWER
 from gpucast.predictor.predictor import Calibration, Predictor
 from gpucast.predictor.scope import Scope
 from gpucast.serving.head import FACTORS, GenerationHead
@@ -61,6 +62,7 @@ def save_checkpoint(predictor: Predictor, folder: Path) -> None:
         "scope": asdict(predictor.scope),
         "schedule": {"terms": predictor.schedule.factors.terms, "measured": predictor.schedule.measured},
         "generation": {"terms": predictor.generation.factors.terms, "measured": predictor.generation.measured},
+        "power": predictor.power.terms,
         "intervals": predictor.intervals.terms,
         "overhead": asdict(predictor.overhead),
         "calibrations": {name: asdict(calibration) for name, calibration in predictor.calibrations.items()},
@@ -128,6 +130,7 @@ def _load(folder: Path, index_bytes: bytes) -> Predictor:
             measured=index["schedule"]["measured"],
         ),
         generation=GenerationHead(factors=Factors(FACTORS, generation["terms"]), measured=generation["measured"]),
+        power=Factors(POWER, index.get("power", {})),
         intervals=Factors(WEIGHTS, index["intervals"]),
         overhead=Overhead(**index["overhead"]),
         calibrations={name: Calibration(**values) for name, values in index["calibrations"].items()},

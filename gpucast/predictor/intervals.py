@@ -5,6 +5,7 @@
 The weights are factors. An answer's origins choose them: its output, whether its step is divided, and any calibration.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -44,7 +45,7 @@ class Uncertainty(NamedTuple):
     others: Origins = ()
 
     def origins(self, output: str) -> Origins:
-        return origins_of(output, *self.others, calibration=self.calibration)
+        return origins_of(output, *self.others * (output != POWER_OUTPUT), calibration=self.calibration)
 
 
 def origins_of(output: str, *others: str, calibration: str = "") -> Origins:
@@ -56,16 +57,19 @@ STEP = "step_ms"  # the output `latency_ms` of a step, which has other weights t
 # A step that divides the model or its state runs in some framework, whose own costs are known only for a source.
 DIVIDED = KNOWN_SOURCE, UNKNOWN_SOURCE = "divided/known-source", "divided/unknown-source"
 _FIRST_TOKEN, *_ = _GENERATED = "output/first_token_ms", "output/token_ms", "output/latency_ms"
+POWER_OUTPUT = "power_w"
+_POWER = f"output/{POWER_OUTPUT}"
 
 
 def _weight(prior: float, priors: dict[str, float] | None = None, generated: float | None = None) -> Factor:
-    own = dict.fromkeys(_GENERATED, generated) if generated else {}
+    # A board near its limit draws much the same however long its work takes, so the reasons weigh less on power.
+    own = (dict.fromkeys(_GENERATED, generated) if generated else {}) | {_POWER: prior / 4}
     return Factor(prior, origins={"output": 1.0, "divided": 1.0}, priors=own | (priors or {}))
 
 
 # A reason that no held-out row has keeps its prior.
 WEIGHTS = {
-    "always": _weight(0.12, {KNOWN_SOURCE: 0.08, UNKNOWN_SOURCE: 0.215, _FIRST_TOKEN: 0.25}),
+    "always": _weight(0.12, {KNOWN_SOURCE: 0.08, UNKNOWN_SOURCE: 0.215, _FIRST_TOKEN: 0.25, _POWER: 0.15}),
     "host_bound": _weight(0.2, {KNOWN_SOURCE: 0.15, UNKNOWN_SOURCE: 0.52}),
     "communication": _weight(0.6, {KNOWN_SOURCE: 0.3, UNKNOWN_SOURCE: 0.5}, generated=0.25),
     "split_in_cluster": _weight(0.3, {UNKNOWN_SOURCE: 1.05}),
@@ -104,14 +108,26 @@ def step_ranges(
     intervals: Factors, values: dict[str, np.ndarray], uncertainties: Sequence[Uncertainty]
 ) -> dict[str, np.ndarray]:
     """Return the `ranges` of each of the steps' outputs that has an interval."""
-    names = [name for name in values if OUTPUTS[name].has_interval]
-    return {name: ranges(intervals, values[name], uncertainties, step_output(name)) for name in names}
+    names = [name for name in values if OUTPUTS[name].has_interval and name != "energy_j"]
+    ends = {name: ranges(intervals, values[name], uncertainties, step_output(name)) for name in names}
+    return ends | energy_ranges(values, ends)
+
+
+def energy_ranges(values: dict[str, np.ndarray], ends: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Energy is power times time, so their relative widths add in quadrature. Without a power there is no entry."""
+    if POWER_OUTPUT not in ends:
+        return {}
+    widths = np.hypot(*(np.log(ends[name] / values[name][:, None]) for name in (POWER_OUTPUT, "latency_ms")))
+    return {"energy_j": values["energy_j"][:, None] * np.exp(widths * [-1, 1])}
 
 
 def by_answer(values: dict[str, np.ndarray], ends: dict[str, np.ndarray]) -> list[dict[str, Any]]:
-    """Turn the columns of outputs, and those of their intervals, into each answer's fields."""
-    columns = {name: own.tolist() for name, own in values.items()}
-    columns |= {range_name(name): list(map(tuple, own.tolist())) for name, own in ends.items()}
+    """Turn the columns of outputs, and those of their intervals, into each answer's fields. NaN becomes None."""
+    columns: dict[str, list[Any]] = {
+        name: [None if math.isnan(x) else x for x in own.tolist()] for name, own in values.items()
+    }
+    for name, own in ends.items():
+        columns[range_name(name)] = [None if math.isnan(low) else (low, high) for low, high in own.tolist()]
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 

@@ -17,12 +17,13 @@ from gpucast.gnn.encode import NODE_COLUMNS, EncodedGraph, encode
 from gpucast.gnn.ensemble import Ensemble
 from gpucast.gnn.setting import Setting
 from gpucast.graph.ir import Kernel
+from gpucast.graph.times import USES
 from gpucast.hardware.device import Device
 from gpucast.serving.head import KERNEL_CLASSES
 from gpucast.serving.parts import PartCall, StepPart
 from gpucast.workload import MAX_BATCH, Timing, Workload
 
-COLUMNS = (*KERNEL_CLASSES, "floor_ms", "launching_ms")
+COLUMNS = (*KERNEL_CLASSES, "floor_ms", "launching_ms", *(f"{name}_use_ms" for name in USES))
 
 _SHORTEST = 8  # length of the grid. A shorter one takes as long
 _PAIRS_PER_PASS = 40_000
@@ -142,6 +143,8 @@ def _one_pass(ensemble: Ensemble, sized: Sequence[_Sized], settings: Sequence[Se
     for name, values in (("weights", dense_ms), ("expert_weights", experts_ms), ("floor_ms", floor_ms)):
         table[:, COLUMNS.index(name)] = np.bincount(setting, values)
     table[:, COLUMNS.index("launching_ms")] = host_ms
+    for name, usage_ms in zip(USES, ensemble.members[0].usage_ms(batch).T, strict=True):
+        table[:, COLUMNS.index(f"{name}_use_ms")] = np.bincount(setting, np.minimum(usage_ms * count, pair_ms))
     return table
 
 

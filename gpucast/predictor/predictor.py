@@ -12,6 +12,7 @@ from gpucast.hardware.links import find_link, find_network
 from gpucast.parallel.schedule import Schedule, has_framework_terms
 from gpucast.predictor.intervals import KNOWN_SOURCE, UNKNOWN_SOURCE, WEIGHTS, Reasons, Uncertainty
 from gpucast.predictor.overhead import Overhead
+from gpucast.predictor.power import POWER
 from gpucast.predictor.scope import Scope
 from gpucast.serving.head import GenerationHead
 from gpucast.workload import Timing, Workload
@@ -63,6 +64,7 @@ class Predictor:
     scope: Scope
     schedule: Schedule = field(default_factory=Schedule)
     generation: GenerationHead = field(default_factory=GenerationHead)
+    power: Factors = field(default_factory=lambda: Factors(POWER))  # without terms, no answer has a power or an energy
     intervals: Factors = field(default_factory=lambda: Factors(WEIGHTS))
     overhead: Overhead = field(default_factory=Overhead)
     calibrations: dict[str, Calibration] = field(default_factory=dict)  # of steps, by device

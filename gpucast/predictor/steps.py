@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpucast.errors import GpucastError
+from gpucast.factors import TYPICAL
 from gpucast.gnn.encode import EncodedGraph, encode
 from gpucast.gnn.ensemble import Ensemble
 from gpucast.gnn.setting import Setting
@@ -21,6 +22,7 @@ from gpucast.parallel.axes import check_axes, rank_graph
 from gpucast.parallel.rank import ParallelStep, RankStep
 from gpucast.parallel.schedule import has_framework_terms, origins_of
 from gpucast.predictor.intervals import Uncertainty
+from gpucast.predictor.power import powers_w, step_pieces
 from gpucast.predictor.predictor import Predictor
 from gpucast.workload import Workload
 
@@ -43,11 +45,7 @@ class TimedStep(NamedTuple):
     whole: ParallelStep
     uncertainty: Uncertainty
     graph: Graph  # whose nodes those are: what one rank runs, with all the stages of a pipeline
-
-    @property
-    def outputs(self) -> dict[str, float]:
-        """The step's values of those `OUTPUTS` that the network predicts, by name."""
-        return {"latency_ms": self.whole.latency_ms}
+    outputs: dict[str, float]  # the step's values of those `OUTPUTS` that the checkpoint predicts, by name
 
 
 def output_columns(steps: Sequence[TimedStep]) -> dict[str, np.ndarray]:
@@ -102,6 +100,13 @@ def time_steps(predictor: Predictor, questions: Sequence[Question]) -> list[Time
         if setting.workload.gpus > 1:
             whole = replace(whole, single_gpu_ms=wholes[single].latency_ms)
         answers.append(finished_step(predictor, setting, steps[setting, encoded], whole))
+    if TYPICAL in predictor.power.terms:
+        runs = [
+            step_pieces(each.setting, step.single, step.whole) for each, step in zip(questions, answers, strict=True)
+        ]
+        for run, step, power_w in zip(runs, answers, powers_w(predictor.power, runs).tolist(), strict=True):
+            energy_j = power_w * run.setting.workload.gpus * step.whole.latency_ms / 1000
+            step.outputs.update(power_w=power_w, energy_j=energy_j)
     return answers
 
 
@@ -113,7 +118,7 @@ def finished_step(predictor: Predictor, setting: Setting, step: RankStep, whole:
         whole = replace(whole, latency_ms=whole.latency_ms + extra_ms, transfers_ms=transfers_ms)
     share, known_source = (exposed_ms + extra_ms) / whole.latency_ms, predictor.schedule.knows(setting.source)
     uncertainty = predictor.uncertainty(setting, whole.host_share, share, known_source, trains_experts(step.graph))
-    return TimedStep(step.time, whole, uncertainty, step.graph)
+    return TimedStep(step.time, whole, uncertainty, step.graph, {"latency_ms": whole.latency_ms})
 
 
 def rank_steps(ensemble: Ensemble, questions: Sequence[Question]) -> list[RankStep]:

@@ -11,17 +11,19 @@ from numpy.typing import ArrayLike
 
 from gpucast.dataset.measurement import OUTPUTS
 from gpucast.errors import GpucastError
-from gpucast.factors import Factors, Origins, kind_of
+from gpucast.factors import Origins, kind_of
 from gpucast.generation import PERCENTILES, Generation
 from gpucast.gnn.encode import encode
 from gpucast.gnn.setting import Setting
 from gpucast.graph.generation.engine import joined
 from gpucast.graph.ir import Graph
-from gpucast.graph.times import StepTime
+from gpucast.graph.times import USES, StepTime
 from gpucast.hardware.device import Device
 from gpucast.parallel.collectives import Ring
-from gpucast.predictor.intervals import Reasons, Uncertainty, agreeing_with_parts, by_answer, ranges
+from gpucast.predictor.intervals import Reasons, Uncertainty, agreeing_with_parts, by_answer, energy_ranges, ranges
 from gpucast.predictor.part_times import COLUMNS, call_times, node_setting
+from gpucast.predictor.power import Pieces, powers_w
+from gpucast.predictor.power import origins_of as power_origins
 from gpucast.predictor.predictor import Predictor
 from gpucast.serving.caveats import check_lengths, generation_warnings
 from gpucast.serving.engines import VLLM_V1, is_before
@@ -30,6 +32,7 @@ from gpucast.serving.head import (
     GenerationHead,
     GenerationTimes,
     HeadColumns,
+    StepTimes,
     calibration_origin,
     family_of,
     generation_times,
@@ -110,6 +113,7 @@ class Scheduled(NamedTuple):
     columns: HeadColumns  # with the weights of the timelines
     timelines: list[Timeline]
     step_ms: list[np.ndarray]
+    all_steps: StepTimes
 
 
 def time_generations(predictor: Predictor, questions: Sequence[GenerationQuestion]) -> list[TimedGeneration]:
@@ -202,8 +206,8 @@ def head_origins(head: GenerationHead, question: GenerationQuestion) -> Origins:
 
 def scheduled(head: GenerationHead, inputs: HeadInputs, origins: Sequence[Origins]) -> Scheduled:
     """Run the scheduler on the steps' times under this head. Each row's weights are those of its own statistics."""
-    all_ms = step_times(head.factors.values(origins), inputs.columns).step_ms
-    step_ms, timelines, scored, rows = [all_ms[span] for span in inputs.spans], [], [], []
+    all_steps = step_times(head.factors.values(origins), inputs.columns)
+    step_ms, timelines, scored, rows = [all_steps.step_ms[span] for span in inputs.spans], [], [], []
     for (*_, generation), plan, own_ms in zip(inputs.questions, inputs.plans, step_ms, strict=True):
         timelines.append(found := plan.timeline(generation, own_ms))
         if generation.first_token_statistic == "median" and not generation.is_batch:
@@ -219,7 +223,21 @@ def scheduled(head: GenerationHead, inputs: HeadInputs, origins: Sequence[Origin
         {**steps, **{f"in_{name}": np.concatenate([getattr(each, name) for each in scored]) for name in _WEIGHTS}},
         {**questions, **dict(zip(("joining", "running"), np.array(rows).T, strict=True))},
     )
-    return Scheduled(columns, timelines, step_ms)
+    return Scheduled(columns, timelines, step_ms, all_steps)
+
+
+def generation_pieces(inputs: HeadInputs, run: Scheduled) -> list[Pieces]:
+    """Return what a GPU does under each question's load, for its power. Each step that is priced is a piece."""
+    step_ms, kernels_ms, communication_ms = run.all_steps
+    busy_ms = kernels_ms + communication_ms
+    usage = np.column_stack([inputs.columns.steps[f"{name}_use_ms"] / busy_ms for name in USES]).clip(max=1)
+    pieces = []
+    for (_, setting, generation), span, found in zip(inputs.questions, inputs.spans, run.timelines, strict=True):
+        # The run that stands for a steady concurrency also has a start and an end, which a token's steps leave out.
+        counts = found.token if generation.steady and not generation.requests else found.duration
+        shares = counts * busy_ms[span] / (counts @ step_ms[span] + found.idle_ms)
+        pieces.append(Pieces(setting, shares, usage[span], power_origins(setting, family_of(generation))))
+    return pieces
 
 
 def head_times(head: GenerationHead, found: Scheduled, origins: Sequence[Origins]) -> GenerationTimes:
@@ -253,13 +271,25 @@ def uncertainties(
     return found
 
 
-def _outputs(intervals: Factors, times: GenerationTimes, found: list[Uncertainty]) -> list[dict[str, Any]]:
-    values = {name: getattr(times, name) for name in HEAD_OUTPUTS}
+def _outputs(
+    predictor: Predictor,
+    inputs: HeadInputs,
+    run: Scheduled,
+    times: GenerationTimes,
+    found: list[Uncertainty],
+    flows: list[Flow],
+) -> list[dict[str, Any]]:
+    values, intervals = {name: getattr(times, name) for name in HEAD_OUTPUTS}, predictor.intervals
+    if predictor.power.terms:
+        values["power_w"] = powers_w(predictor.power, generation_pieces(inputs, run))
     ends = {name: ranges(intervals, values[name], found, name) for name in values if OUTPUTS[name].has_interval}
     # What follows the first token is as uncertain as the time per token.
     rest = ends["token_ms"] * ((times.latency_ms - times.first_token_ms) / times.token_ms)[:, None]
     ends["latency_ms"] = agreeing_with_parts(ends["latency_ms"], ends["first_token_ms"], rest)
-    return by_answer(values, ends)
+    if predictor.power.terms:
+        gpus = np.array([each.setting.workload.gpus * each.generation.replicas for each in inputs.questions])
+        values["energy_j"] = values["power_w"] * gpus / [flow.requests_per_s for flow in flows]
+    return by_answer(values, ends | energy_ranges(values, ends))
 
 
 def head_answers(predictor: Predictor, inputs: HeadInputs) -> list[TimedGeneration]:
@@ -268,14 +298,19 @@ def head_answers(predictor: Predictor, inputs: HeadInputs) -> list[TimedGenerati
     origins = [head_origins(head, each) for each in inputs.questions]
     run = scheduled(head, inputs, origins)
     times, steps = head_times(head, run, origins), run.columns.steps
-    outputs = _outputs(predictor.intervals, times, uncertainties(head, inputs, run, origins, times))
+    flows = [
+        flow_of(plan, generation, setting.workload.batch, memory.max_batch, *timed)
+        for (_, setting, generation), memory, plan, *timed in zip(
+            *inputs[:3], run.timelines, run.step_ms, times.delay_ms.tolist(), strict=True
+        )
+    ]
+    outputs = _outputs(predictor, inputs, run, times, uncertainties(head, inputs, run, origins, times), flows)
     is_compute_bound = np.bincount(steps["owner"], steps["in_decode"] * steps["products"]) > 0.5 * times.kernels_ms
     parts_ms = np.array([getattr(times, f"{part}_ms") for part in _TOKEN_PARTS]).T.tolist()
     answers = []
     for index, (own, delay_ms) in enumerate(zip(outputs, times.delay_ms.tolist(), strict=True)):
-        question, memory, plan = inputs.questions[index], inputs.memories[index], inputs.plans[index]
+        question, memory, flow = inputs.questions[index], inputs.memories[index], flows[index]
         found, step_ms, (rank, setting, generation) = run.timelines[index], run.step_ms[index], question
-        flow = flow_of(plan, generation, setting.workload.batch, memory.max_batch, found, step_ms, delay_ms)
         percentiles = _percentiles("first_token", found.first_tokens @ step_ms + delay_ms)
         if generation.request_rate and not generation.requests and not flow.keeps_up:
             percentiles = dict.fromkeys(percentiles, math.inf)

@@ -70,6 +70,8 @@ class CaseResult:
     latency_ms: float | None = None
     first_token_ms: float | None = None
     token_ms: float | None = None
+    power_w: float | None = None
+    energy_j: float | None = None
     spread_ms: float | None = None
     forward_ms: float | None = None
     backward_ms: float | None = None

@@ -17,6 +17,7 @@ from gpucast.capture.ops import torch_private
 from gpucast.capture.ops.torch_private import DispatchMode
 from gpucast.models.names import split_name
 from gpucast.profiling.case import Case, CaseResult
+from gpucast.profiling.energy import mean_power_w
 from gpucast.profiling.step import GenerationStep, ModelStep
 from gpucast.profiling.target import Target
 from gpucast.profiling.timer import Clock, Step, clock_for, time_step
@@ -63,8 +64,9 @@ def measure(case: Case, target: Target, max_seconds: float) -> CaseResult:
     clock = _SlowestRank(clock_for(devices), devices[0]) if case.processes > 1 else clock_for(devices)
     timed = time_step(step, clock, max_seconds)
 
-    peak_allocated_bytes = peak_device_bytes = None
+    peak_allocated_bytes = peak_device_bytes = power_w = None
     if target.kind == "cuda":
+        power_w = mean_power_w(step, clock, devices, timed.median_ms)
         peak_allocated_bytes, peak_device_bytes = cuda_peak_bytes(devices[0])
     elif not (case.workload.compile or case.uses_fsdp) and case.workload.gpus == 1:  # the counter sees plain tensors
         with suppress(NotImplementedError, RuntimeError):  # an operator that refuses to be watched keeps its time
@@ -80,10 +82,13 @@ def measure(case: Case, target: Target, max_seconds: float) -> CaseResult:
         gradients = torch.zeros(-(-all_reduce_bytes // 4), device=devices[0])
         all_reduce_ms = _rounded(time_step(lambda _: dist.all_reduce(gradients), clock, max_seconds).median_ms)
     decode_ms = timed.phases_ms.get("decode")
+    requests = case.workload.batch if case.generation else 1
     return CaseResult(
         latency_ms=_rounded(timed.median_ms),
         first_token_ms=_rounded(timed.phases_ms.get("prefill")),
         token_ms=_rounded(decode_ms / (case.generation.output_tokens - 1)) if decode_ms and case.generation else None,
+        power_w=_rounded(power_w),
+        energy_j=_rounded(power_w and power_w * case.workload.gpus * timed.median_ms / 1000 / requests),
         spread_ms=_rounded(timed.spread_ms),
         forward_ms=_rounded(timed.phases_ms.get("forward")),
         backward_ms=_rounded(timed.phases_ms.get("backward")),
@@ -132,8 +137,8 @@ def _devices(case: Case, target: Target) -> list[torch.device]:
     return [torch.device("cuda", first + offset) for offset in range(case.workload.mesh.threads)]
 
 
-def _rounded(time_ms: float | None) -> float | None:
-    return None if time_ms is None else float(f"{time_ms:.6g}")
+def _rounded(value: float | None) -> float | None:
+    return None if value is None else float(f"{value:.6g}")
 
 
 def cuda_peak_bytes(device: torch.device) -> tuple[int, int]:

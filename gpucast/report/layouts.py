@@ -11,7 +11,7 @@ from gpucast.forecast.phrases import duration, figure_text, gpus_text, keywords_
 from gpucast.hardware.catalogue import find_device
 from gpucast.hardware.nodes import known_instance
 from gpucast.io.text import printable
-from gpucast.report.sweep import NUMBERS, note_numbers
+from gpucast.report.sweep import NUMBERS, energy_columns, note_numbers
 from gpucast.report.text_table import aligned
 from gpucast.schema import keywords_of
 
@@ -30,7 +30,8 @@ def layouts_table(found: Table, top: int, question: Mapping[str, Any]) -> str:
     rate = "tokens_per_s" if best["tokens_per_s"] else "samples_per_s"
     cost = "cost_per_epoch" if best["epoch_s"] else "cost_per_million_samples"
     numbers = ["latency_ms", "latency_range_ms", rate, "mfu", "peak_allocated_bytes", "epoch_s", cost]
-    formats = {name: _FORMATS[name] for name in numbers if any(row[name] is not None for row in rows)}
+    numbers += energy_columns(found)
+    formats = {name: _FORMATS.get(name, figure_text) for name in numbers if any(row[name] is not None for row in rows)}
     notes: dict[str, int] = {}
     asked = [name for name in LAYOUT_COLUMNS if name not in FURTHER_DEGREES or any(row[name] > 1 for row in rows)]
     asked = [*varied, *asked, *(name for name in ("tight", "calibrated") if any(row[name] for row in rows))]

@@ -32,7 +32,12 @@ def layouts_picture(found: Table, top: int, suffix: str) -> bytes:
 
 
 def _label(row: Row) -> str:
-    degrees = [f"{axis} {size}" for axis in ("tensor", "pipeline") if (size := row[f"{axis}_parallel"]) > 1]
+    degrees = [
+        f"{axis} {size}"
+        for axis in ("tensor", "pipeline", "expert", "context")
+        if (size := row[f"{axis}_parallel"]) > 1
+    ]
+    degrees += [f"virtual {row['virtual_stages']}"] * (row["virtual_stages"] > 1)
     data = [f"{row['strategy']} {row['data_parallel']}"] * (row["data_parallel"] > 1)
     recompute = [f"recompute {row['recompute']}"] * (row["recompute"] != "none")
     return ", ".join([*degrees, *data, f"batch {row['batch']}", *recompute])

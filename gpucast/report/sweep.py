@@ -50,6 +50,12 @@ def setting_columns(sweep: Table) -> list[str]:
     return sweep.columns[: sweep.columns.index("settings")]
 
 
+def energy_columns(table: Table) -> list[str]:
+    """A table for people shows the energy only where it is ranked by it."""
+    names = "power_w", "energy_per_sample_j", "energy_per_token_j", "epoch_energy_kwh"
+    return [name for name in names if name in table.columns and table.rank == "energy"]
+
+
 def sweep_csv(sweep: Table) -> str:
     """An interval takes two columns, and the parts of the memory or of a token's time are left to JSON."""
 
@@ -72,7 +78,9 @@ def sweep_csv(sweep: Table) -> str:
 def sweep_table(sweep: Table, numbers: Sequence[str] = ()) -> str:
     """What all rows share stands above the table, and warnings and failures below it. `numbers` are the columns."""
     good = [row for row in sweep.rows if row["error"] is None]
-    lines = rows_table(good, setting_columns(sweep), numbers or _numbers(good)) if good else []
+    lines = (
+        rows_table(good, setting_columns(sweep), [*(numbers or _numbers(good)), *energy_columns(sweep)]) if good else []
+    )
     failures = Counter((row["model"], row["error"]) for row in sweep.rows if row["error"])
     lines += sweep.warnings
     lines += [f"Failed: {model} ({count} of the rows): {error}" for (model, error), count in failures.items()]

@@ -4,6 +4,7 @@ import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -131,9 +132,14 @@ def load_corpus(config: Config, progress: Progress | None = None) -> Corpus:
     return build_corpus(rows, config.workers, progress)
 
 
-def build_corpus(rows: Sequence[Measurement], workers: int = 1, progress: Progress | None = None) -> Corpus:
-    """Leave out, and count, the rows whose model cannot be built or is no longer the one that was measured."""
-    found = _find_graphs({GraphRequest.of(row) for row in rows if row.status == "ok"}, workers, progress)
+def build_corpus(
+    rows: Sequence[Measurement], workers: int = 1, progress: Progress | None = None, folder: Path | None = None
+) -> Corpus:
+    """Leave out, and count, the rows whose model cannot be built or is no longer the one that was measured.
+
+    The graphs are kept in `folder`, or else in the cache.
+    """
+    found = _find_graphs({GraphRequest.of(row) for row in rows if row.status == "ok"}, workers, progress, folder)
     corpus = Corpus([], [])
     for row in rows:
         graph = found[GraphRequest.of(row)] if row.status == "ok" else f"its status is {row.status}"
@@ -163,10 +169,10 @@ def _differ(built: int, reported: int) -> bool:
 
 
 def _find_graphs(
-    requests: set[GraphRequest], workers: int, progress: Progress | None
+    requests: set[GraphRequest], workers: int, progress: Progress | None, folder: Path | None
 ) -> dict[GraphRequest, EncodedGraph | str]:
     """Each request's graph, or why it has none."""
-    cache = EncodedCache()
+    cache = EncodedCache(folder)
     found: dict[GraphRequest, EncodedGraph | str] = {}
     missing: dict[str, list[GraphRequest]] = defaultdict(list)
     for request in requests:
@@ -176,7 +182,7 @@ def _find_graphs(
             found[request] = stored
         else:
             missing[request.recipe.model].append(request)
-    jobs = [(missing[model],) for model in sorted(missing)]
+    jobs = [(missing[model], folder) for model in sorted(missing)]
     for done, built in enumerate(run_all(_build, jobs, workers if len(jobs) > _MODELS_WORTH_A_POOL else 1), 1):
         found.update(built)
         if progress:
@@ -184,9 +190,9 @@ def _find_graphs(
     return found
 
 
-def _build(requests: list[GraphRequest]) -> dict[GraphRequest, EncodedGraph | str]:
+def _build(requests: list[GraphRequest], folder: Path | None) -> dict[GraphRequest, EncodedGraph | str]:
     """All the variants of one model, so that it is constructed once."""
-    cache = EncodedCache()
+    cache = EncodedCache(folder)
     built: dict[GraphRequest, EncodedGraph | str] = {}
     for request in sorted(requests, key=repr):
         try:
@@ -199,8 +205,8 @@ def _build(requests: list[GraphRequest]) -> dict[GraphRequest, EncodedGraph | st
 class EncodedCache:
     """Encoded graphs in the cache. Only a library's models go there, because the user's code can change unseen."""
 
-    def __init__(self) -> None:
-        self.folder = cache_dir() / "encoded" / digest(code_digest(*ENCODING_CODE), environment_key())
+    def __init__(self, folder: Path | None = None) -> None:
+        self.folder = (folder or cache_dir() / "encoded") / digest(code_digest(*ENCODING_CODE), environment_key())
         self.loaded: dict[str, EncodedGraph | None] = {}
 
     def get(self, request: GraphRequest) -> EncodedGraph | None:

@@ -30,6 +30,7 @@ from gpucast.training.fit import (
 )
 from gpucast.training.generation_head import generation_cases, with_generation
 from gpucast.training.overhead import fit_overhead, margin_cases, memory_cases, with_margins
+from gpucast.training.power import measured_power_w, with_power
 from gpucast.training.schedule import schedule_cases
 from gpucast.training.scoring import answer_rows
 from gpucast.training.tracking import errors_by_source
@@ -44,13 +45,12 @@ def run_folder(out: Path, name: str) -> Path:
     return out / quote(name, safe="=,")
 
 
-def load_parallel_corpus(config: Config, progress: Progress | None = None) -> Corpus:
-    """Return the part of the data that the schedule needs: the models that a system measured on several GPUs."""
+def load_head_corpus(config: Config, progress: Progress | None = None, power: bool = True) -> Corpus:
+    """Return what the heads learn from: the models that a system measured on several GPUs, and any with a `power`."""
     rows = load_measurements(config.data, config.gpu or None)
     shared = {(row.source, row.system, row.recipe) for row in rows if row.workload.gpus > 1}
-    return build_corpus(
-        [row for row in rows if (row.source, row.system, row.recipe) in shared], config.workers, progress
-    )
+    kept = [row for row in rows if (row.source, row.system, row.recipe) in shared or (power and measured_power_w(row))]
+    return build_corpus(kept, config.workers, progress)
 
 
 def train(corpus: Corpus, config: Config, folder: Path, networks: Predictor | None = None) -> Predictor:
@@ -111,7 +111,7 @@ def _on_networks(stored: Predictor, corpus: Corpus, config: Config) -> Predictor
 
 
 def _with_heads(predictor: Predictor, corpus: Corpus) -> Predictor:
-    """Fit the margins of memory, the schedule and the generation head, each to all of its rows, and count the rows."""
+    """Fit the margins of memory, the schedule, power and the generation head to all their rows, and count those."""
     config = predictor.config
     language = corpus_with_failures(load_language_training(config.data), config.workers)
     predictor = replace(predictor, overhead=with_margins(predictor.overhead, margin_cases(language)))
@@ -119,6 +119,7 @@ def _with_heads(predictor: Predictor, corpus: Corpus) -> Predictor:
     predictor, cases = with_first_schedule(predictor, corpus)
     if runs.rows:
         predictor = with_schedule(predictor, cases + schedule_cases(predictor.ensemble, runs))
+    predictor = with_power(predictor, corpus)
     generated = generation_cases(predictor, load_generation(config.data, config.gpu or None))
     left_out = sorted((corpus.left_out + language.left_out + generated.left_out).items())
     rows = [*corpus.rows, *runs.rows, *generated.rows]

@@ -49,6 +49,7 @@ def command(
     --split and --method can be repeated or take commas. The same command resumes a run that was stopped.
     """
     from dataclasses import replace
+    from functools import partial
 
     from gpucast.dataset.splits import ALL_SPLITS, SPLITS, quick_form
     from gpucast.gnn.config import read_config
@@ -80,7 +81,7 @@ def command(
     from gpucast.predictor.checkpoint import load_checkpoint
     from gpucast.report.leaderboard import headline_markdown, scores_text, write_report
     from gpucast.training.corpus import Corpus, load_corpus
-    from gpucast.training.runs import load_parallel_corpus
+    from gpucast.training.runs import load_head_corpus
 
     changed = results.changed_settings(settings, salt, checkpoint, quick)
     folder = out or results.default_folder(changed, methods)
@@ -97,7 +98,8 @@ def command(
         else:
             # The baselines of language models see none of the network's rows.
             is_needed = set(splits) & set(SPLITS) or any(each.name == OURS for each in methods)
-            load = load_parallel_corpus if networks and set(splits) <= set(ON_ANY_NETWORKS) else load_corpus
+            only_heads = networks and set(splits) <= set(ON_ANY_NETWORKS)
+            load = partial(load_head_corpus, power=False) if only_heads else load_corpus
             corpus = load(settings, show) if is_needed else Corpus([], [])
             rows = load_language(settings, splits, show)
     for line in Corpus([], [], corpus.left_out + rows.left_out).left_out_lines():

@@ -20,7 +20,7 @@ def command(
     out: Annotated[Path, typer.Option(help="The folder for the checkpoint and the logs.")] = Path("runs/default"),
     networks: Annotated[
         Path | None,
-        typer.Option(help="Keep this checkpoint's networks, and fit the schedule and generation head anew."),
+        typer.Option(help="Keep this checkpoint's networks, and fit the schedule, generation and power anew."),
     ] = None,
 ) -> None:
     """Train a checkpoint, or a grid of them. The same command resumes a run that was stopped."""
@@ -46,7 +46,7 @@ def command(
     from gpucast.io.tables import csv_text
     from gpucast.report.comparison import comparison_rows, comparison_table
     from gpucast.training.corpus import Corpus, load_corpus
-    from gpucast.training.runs import load_parallel_corpus, run_folder, train
+    from gpucast.training.runs import load_head_corpus, run_folder, train
 
     corpora: dict[object, Corpus] = {}
     errors = {}
@@ -54,7 +54,7 @@ def command(
         key = settings.data, settings.gpu, bool(settings.operator_rows), settings.operators_per_table
         if key not in corpora:
             with progress_bars() as show:
-                corpora[key] = (load_parallel_corpus if kept else load_corpus)(settings, show)
+                corpora[key] = (load_head_corpus if kept else load_corpus)(settings, show)
             for line in corpora[key].left_out_lines():
                 print(printable(line), file=sys.stderr)
         folder = run_folder(out, name)

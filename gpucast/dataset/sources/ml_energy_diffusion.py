@@ -68,7 +68,14 @@ def read(files: list[PinnedFile]) -> Rows:
             yield _measurement("diffusers", "2.3", "fp16", *map(runs.get, keys))
             continue
         for run in runs["configurations"]:
-            keys = ("model_id", "gpu_model", "batch_size", "inference_steps", "batch_latency_s", "energy_per_image_joules")
+            keys = (
+                "model_id",
+                "gpu_model",
+                "batch_size",
+                "inference_steps",
+                "batch_latency_s",
+                "energy_per_image_joules",
+            )
             several = LeftOut("its attention is divided among several GPUs")
             yield several if run["num_gpus"] > 1 else _measurement("xdit", "2.8", "bf16", *map(run.get, keys))
 
