@@ -29,7 +29,7 @@ gpu:
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -c constraints.txt -e '.[transformers,diffusers,ray,dev]'
+	$(BIN)/pip install -q -c constraints.txt -e '.[transformers,diffusers,ray,ui,dev]'
 	touch $@
 
 # pip cannot choose the lowest versions, so uv does. The tools that run the tests stay at their newest.
@@ -37,6 +37,6 @@ $(OLDEST)/installed: pyproject.toml
 	$(PYTHON) -m venv $(OLDEST)
 	$(OLDEST)/bin/pip install -q uv build hatchling hypothesis pytest pytest-xdist
 	$(OLDEST)/bin/uv pip compile -q --python $(OLDEST) --resolution lowest-direct --upgrade \
-		--extra transformers --extra diffusers --extra ray pyproject.toml -o $(OLDEST)/oldest.txt
+		--extra transformers --extra diffusers --extra ray --extra ui pyproject.toml -o $(OLDEST)/oldest.txt
 	$(OLDEST)/bin/uv pip install -q --python $(OLDEST) -r $(OLDEST)/oldest.txt
 	touch $@

@@ -5,6 +5,7 @@ which checks arguments, flags, settings files and measurements alike. A keyword 
 """
 
 import numbers
+import re
 import reprlib
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -15,6 +16,7 @@ from types import UnionType
 from typing import Any, Literal, Self, Union, get_args, get_origin
 
 from gpucast.errors import GpucastError, check_choice, check_count, check_number
+from gpucast.io.numbers import split_list
 from gpucast.io.settings import check_keys
 from gpucast.io.text import FLAGS
 
@@ -103,6 +105,39 @@ class Keyword(Rule):
     @property
     def flag(self) -> str:
         return f"--{self.name.replace('_', '-')}"
+
+    def typed_values(self, texts: Any) -> Any:
+        """Return the values in what a user typed, with commas between them.
+
+        What is no number stays text, which is either a word such as "max" or refused later, by `check`.
+        """
+        if self.kind in (bool, tuple):
+            return texts
+
+        def read(text: str) -> Any:
+            if self.default is None and (self.choices or self.kind is int) and text.lower() == "none":
+                return None
+            try:
+                return self.kind(text)
+            except ValueError:
+                return text.lower()
+
+        for text in texts:
+            self._check_not_one_number(text.strip())
+        return list(dict.fromkeys(read(part) for text in texts for part in split_list(text, self.flag)))
+
+    def _check_not_one_number(self, text: str) -> None:
+        """`split_list` knows the round sizes of batches. A dataset's size or a rate can be any number."""
+        if self.affects == "feed" and re.fullmatch(r"\d{1,3}(,\d{3})+(\.\d+)?", text):
+            one = text.replace(",", "")
+        elif self.affects in ("feed", "host") and self.kind is not int and re.fullmatch(r"\d+,\d\d?", text):
+            one = text.replace(",", ".")
+        else:
+            return
+        raise GpucastError(
+            f"{self.flag} {text} may be one number or several. Write {one} for one, "
+            f'or "{text.replace(",", ", ")}" with a space for several.'
+        )
 
 
 def bounded(least: float, most: float, unit: str = "", *, default: Any = MISSING, or_zero: bool = False) -> Any:

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,7 +9,6 @@ from typing import Annotated, Any
 import typer
 
 from gpucast.errors import GpucastError
-from gpucast.io.numbers import split_list
 from gpucast.schema import Keyword
 
 Command = Callable[..., None]
@@ -54,7 +52,7 @@ def keyword_flags(keywords: Iterable[Keyword], several: bool = False) -> Callabl
             for name, keyword in by_name.items():
                 value = values.pop(name)
                 if value is not None and value != [] and (value is not False or keyword.default is None):
-                    values[name] = _typed(keyword, value) if several else value
+                    values[name] = keyword.typed_values(value) if several else value
             command(**values)
 
         signature = inspect.signature(command)
@@ -86,36 +84,4 @@ def _parameter(keyword: Keyword, several: bool) -> inspect.Parameter:
     annotation: Any = Annotated[kind if kind is bool else kind | None, option]
     return inspect.Parameter(
         keyword.name, inspect.Parameter.KEYWORD_ONLY, default=False if kind is bool else None, annotation=annotation
-    )
-
-
-def _typed(keyword: Keyword, value: Any) -> Any:
-    """What is no number stays text, which is either a word such as "max" or refused later, by its keyword."""
-    if keyword.kind in (bool, tuple):
-        return value
-
-    def read(text: str) -> Any:
-        if keyword.default is None and (keyword.choices or keyword.kind is int) and text.lower() == "none":
-            return None
-        try:
-            return keyword.kind(text)
-        except ValueError:
-            return text.lower()
-
-    for text in value:
-        _check_not_one_number(keyword, text.strip())
-    return list(dict.fromkeys(read(part) for text in value for part in split_list(text, keyword.flag)))
-
-
-def _check_not_one_number(keyword: Keyword, text: str) -> None:
-    """`split_list` knows the round sizes of batches. A dataset's size or a rate can be any number, or a fraction."""
-    if keyword.affects == "feed" and re.fullmatch(r"\d{1,3}(,\d{3})+(\.\d+)?", text):
-        one = text.replace(",", "")
-    elif keyword.affects in ("feed", "host") and keyword.kind is not int and re.fullmatch(r"\d+,\d\d?", text):
-        one = text.replace(",", ".")
-    else:
-        return
-    raise GpucastError(
-        f"{keyword.flag} {text} may be one number or several. Write {one} for one, "
-        f'or "{text.replace(",", ", ")}" with a space for several.'
     )

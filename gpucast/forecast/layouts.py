@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,7 +26,7 @@ from gpucast.graph.transforms.experts import routed_experts
 from gpucast.graph.transforms.tensor import tensor_degrees
 from gpucast.parallel.partition import most_stages
 from gpucast.predictor.checkpoint import load_checkpoint
-from gpucast.schema import plain
+from gpucast.schema import Keyword, plain
 from gpucast.workload import GLOBAL_BATCH, MAX_BATCH
 
 if TYPE_CHECKING:
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 FURTHER_DEGREES = ("expert_parallel", "context_parallel", "virtual_stages")
 _CHOICES = ("sequence_parallel", "strategy", "recompute", "batch")
 SEARCHED = ("tensor_parallel", "pipeline_parallel", *FURTHER_DEGREES, *_CHOICES)
+LISTED = (*SEARCHED, "gpus")  # these take several values
 DERIVED = ("accumulate", "micro_batches")  # they follow from the micro-batch and the global batch
 LAYOUT_COLUMNS = ("tensor_parallel", "pipeline_parallel", "data_parallel", *FURTHER_DEGREES, *_CHOICES, "accumulate")
 SAMPLES_PER_GPU = 8  # in a step, where no global batch is given
@@ -44,6 +46,32 @@ _STRATEGIES = ("fsdp", "hsdp", "zero2", "zero1", "ddp")  # fsdp needs the least 
 _RECOMPUTES = ("none", "selective", "full")  # the quickest first
 _LAYOUTS_PER_PASS = 64
 _VIRTUAL_STAGES = (4, 2)
+_OWN_HELP = {
+    "gpus": "GPUs in all, which must be given. Default: none.",
+    "mode": "A whole training step, or a forward pass. Default: train.",
+    "precision": "The number formats. Default: mixed-bf16, or mixed-fp16 on a GPU without bfloat16.",
+    "global_batch": f"Samples per step, in every layout. Default: {SAMPLES_PER_GPU} for each GPU.",
+    "batch": "The micro-batches to try. Default: all that divide the global batch.",
+    "strategy": "The strategies to try. Default: ddp, zero1, zero2, fsdp and hsdp.",
+    "recompute": "What to recompute. Default: as little as fits.",
+    "tensor_parallel": "The tensor degrees to try. Default: all within a node.",
+    "pipeline_parallel": "The numbers of stages to try. Default: all.",
+    "expert_parallel": "The expert degrees to try. Default: 1, the GPUs of a node, and as many as can be.",
+    "context_parallel": "The context degrees to try. Default: those that leave each GPU 4,096 tokens or more.",
+    "virtual_stages": "The runs of layers on each GPU of a pipeline to try. Default: 1, and 4 or else 2.",
+    "sequence_parallel": "Try tensor parallelism only with sequence parallelism.",
+}
+
+
+def layout_keywords() -> list[Keyword]:
+    """Those of `predict` that a search takes, each described as it acts here."""
+    own = [each for each in KEYWORDS if each.name not in DERIVED]
+    return [
+        replace(each, help=_OWN_HELP[each.name], default=False if each.kind is bool else None)
+        if each.name in _OWN_HELP
+        else each
+        for each in own
+    ]
 
 
 def layouts(

@@ -1,6 +1,7 @@
 """The phrases and figures that summaries, tables and pages share."""
 
 from collections.abc import Mapping, Sequence
+from decimal import Decimal
 from typing import Any
 
 from gpucast.dataset.measurement import range_name
@@ -74,7 +75,11 @@ def is_above_linear(scaling_efficiency: float) -> bool:
 
 
 def figure_text(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+    return f"{value:,.0f}" if value >= 100 else format(Decimal(f"{value:.3g}"), "f")
+
+
+def money_text(amount: float) -> str:
+    return f"{amount:,.2f}" if 1 <= amount < 100 else figure_text(amount)
 
 
 def share_text(share: float) -> str:

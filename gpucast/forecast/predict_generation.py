@@ -112,7 +112,8 @@ def predict_generation(
         max_first_token_ms: Keep only the rows whose first token comes this soon.
         max_token_ms: Keep only the rows whose later tokens each take at most this long.
         percentile: 50, 90, 95 or 99: the share of the requests that must meet both limits. By default their mean must.
-        rank: Order the rows by "throughput" (per GPU), "latency" (per token) or "cost", the default with `prices`.
+        rank: Order the rows by "throughput" (per GPU), "latency" or "energy" (per token), or "cost", the default
+            with `prices`.
         explain: Whether `breakdown` lists where a token's time goes.
         depth: The levels of `breakdown`, or None for all, down to the operators.
         checkpoint: A folder from `gpucast train` or `gpucast calibrate`. By default the packaged checkpoint.

@@ -15,7 +15,7 @@ PACKAGE = Path(__file__).parents[1]
 GRAPH_CODE = ("models", "capture", "graph", "schema.py", "frameworks.py", "workload.py")
 ENCODING_CODE = ("gnn",)
 IMPORT_CODE = (*GRAPH_CODE, "dataset", "hardware", "io", "generation.py")
-NO_EFFECT_ON_ANSWERS = ("cli", "report", "recorder", "profiling")
+NO_EFFECT_ON_ANSWERS = ("cli", "ui", "report", "recorder", "profiling")
 NO_EFFECT_ON_NETWORKS = (*NO_EFFECT_ON_ANSWERS, "leaderboard", "forecast", "serving", "parallel")
 
 

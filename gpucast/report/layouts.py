@@ -7,58 +7,47 @@ from typing import Any
 from gpucast.forecast.choice import Row, StepChoice
 from gpucast.forecast.grid import Table
 from gpucast.forecast.layouts import FURTHER_DEGREES, LAYOUT_COLUMNS, SEARCHED
-from gpucast.forecast.phrases import duration, figure_text, gpus_text, keywords_text, model_text, nodes_text
+from gpucast.forecast.phrases import figure_text, gpus_text, keywords_text, model_text, nodes_text
 from gpucast.hardware.catalogue import find_device
 from gpucast.hardware.nodes import known_instance
-from gpucast.io.text import printable
-from gpucast.report.sweep import NUMBERS, energy_columns, note_numbers
-from gpucast.report.text_table import aligned
+from gpucast.report.sheet import Sheet, with_notes
+from gpucast.report.sweep import energy_columns
 from gpucast.schema import keywords_of
 
 _OF_THE_CHOICE = [each.name for each in keywords_of(StepChoice)]
-_HEADINGS = {"tensor_parallel": "tensor", "pipeline_parallel": "pipeline", "data_parallel": "data"}
-_HEADINGS |= {"expert_parallel": "expert", "context_parallel": "context", "virtual_stages": "virtual"}
-_HEADINGS |= {"sequence_parallel": "sequence", "accumulate": "passes", "epoch_s": "epoch"}
-_HEADINGS |= {"peak_allocated_bytes": "allocated", "cost_per_epoch": "cost"}
-# Near the limit every layout fills the device with the allocator's cache, and only what is allocated tells them apart.
-_FORMATS = NUMBERS | {"epoch_s": duration, "peak_allocated_bytes": NUMBERS["peak_device_bytes"]}
+_OFTEN_UNUSED = dict.fromkeys(FURTHER_DEGREES, 1) | {"sequence_parallel": False}  # with the value that says so
 
 
-def layouts_table(found: Table, top: int, question: Mapping[str, Any]) -> str:
-    """The `top` best, and the command that predicts the first. `question` holds the keywords that were given."""
-    rows, best, varied = shown_layouts(found, top), found.rows[0], cluster_columns(found)
+def layouts_sheet(found: Table, top: int, question: Mapping[str, Any], most: int | None = None) -> Sheet:
+    """The `top` best or the first `most`, and the command that predicts the first. `question` holds the keywords."""
+    best, varied = found.rows[0], cluster_columns(found)
+    rows, notes = with_notes(found.rows[:most] if most else shown_layouts(found, top))
     rate = "tokens_per_s" if best["tokens_per_s"] else "samples_per_s"
     cost = "cost_per_epoch" if best["epoch_s"] else "cost_per_million_samples"
+    # Near the limit the allocator's cache fills every layout's device, and only what is allocated tells them apart.
     numbers = ["latency_ms", "latency_range_ms", rate, "mfu", "peak_allocated_bytes", "epoch_s", cost]
-    numbers += energy_columns(found)
-    formats = {name: _FORMATS.get(name, figure_text) for name in numbers if any(row[name] is not None for row in rows)}
-    notes: dict[str, int] = {}
-    asked = [name for name in LAYOUT_COLUMNS if name not in FURTHER_DEGREES or any(row[name] > 1 for row in rows)]
-    asked = [*varied, *asked, *(name for name in ("tight", "calibrated") if any(row[name] for row in rows))]
-    cells = [[*(_HEADINGS.get(name, name) for name in (*asked, *formats)), "notes"]]
-    for row in rows:
-        layout = [("no", "yes")[value] if isinstance(value := row[name], bool) else str(value or "-") for name in asked]
-        figures = ["-" if row[name] is None else text(row[name]) for name, text in formats.items()]
-        cells.append([*layout, *figures, note_numbers(row, notes)])
-    right = set(cells[0]) - {"gpu", "instance", "precision", "sequence", "strategy", "recompute", "notes"}
-    right -= {"tight", "calibrated"}
+    numbers = [name for name in (*numbers, *energy_columns(found)) if any(row[name] is not None for row in rows)]
+    asked = [
+        name
+        for name in LAYOUT_COLUMNS
+        if name not in _OFTEN_UNUSED or any(row[name] > _OFTEN_UNUSED[name] for row in rows)
+    ]
+    verdicts = ["fits"] * any(row["tight"] for row in rows) + ["calibrated"] * any(row["calibrated"] for row in rows)
     count = f"{len(found.rows):,} layouts fit" if len(found.rows) > 1 else "One layout fits"
     times_ms = [row["latency_ms"] for row in found.rows]
     if varied:
-        count += ". These are the best on each cluster, and the first is"
+        count += ". The first is" if most else ". These are the best on each cluster, and the first is"
     elif found.rows[1:]:
         count += f", and the slowest takes {figure_text(max(times_ms) / min(times_ms))} times as long as the fastest"
-    lines = [
-        *layouts_title(found),
-        *aligned(cells if notes else [line[:-1] for line in cells], right).split("\n"),
-        *(f"{number}: {text}" for text, number in notes.items()),
+    below = [
+        *notes,
         f"{count}:",
         f"  {_predict_command(best, question)}",
         *[f"Under the framework {best['framework']}:"] * bool(best["launch"]),
         *(f"  {line}" for line in (best["launch"] or "").splitlines()),
         *(f"Warning: {warning}" for warning in found.warnings),
     ]
-    return "\n".join(map(printable, lines))
+    return Sheet(layouts_title(found), [*varied, *asked, *numbers, *verdicts, *["notes"] * bool(notes)], rows, below)
 
 
 def cluster_columns(found: Table) -> list[str]:

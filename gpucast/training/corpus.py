@@ -202,6 +202,10 @@ def _build(requests: list[GraphRequest], folder: Path | None) -> dict[GraphReque
     return built
 
 
+def _is_of_a_library(recipe: Recipe) -> bool:
+    return recipe.model.startswith(_LIBRARY_PREFIXES) or ":" not in recipe.model
+
+
 class EncodedCache:
     """Encoded graphs in the cache. Only a library's models go there, because the user's code can change unseen."""
 
@@ -214,15 +218,14 @@ class EncodedCache:
             key = request.key
         except GpucastError:
             return None  # building it will say why
-        on_disk = request.recipe.model.startswith(_LIBRARY_PREFIXES)
-        find = self._read if on_disk else self.loaded.get
+        find = self._read if _is_of_a_library(request.recipe) else self.loaded.get
         return next(filter(None, map(find, names_for(key, request.workload, request.backend))), None)
 
     def put(self, request: GraphRequest, graph: Graph) -> EncodedGraph:
         encoded = encode(graph)
         for name in names_of(request.key, graph):
             self.loaded[name] = encoded
-            if request.recipe.model.startswith(_LIBRARY_PREFIXES):
+            if _is_of_a_library(request.recipe):
                 # A cache that cannot be written only costs time.
                 with contextlib.suppress(GpucastError):
                     write_atomically(self.folder / name, safetensors.numpy.save(asdict(encoded)))

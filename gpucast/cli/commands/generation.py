@@ -7,7 +7,6 @@ from gpucast.cli.rows import Csv, Out, Plot, check_outputs, json_text, write_row
 from gpucast.errors import GpucastError
 from gpucast.forecast.choice import GenerationChoice
 from gpucast.forecast.request import GENERATION_KEYWORDS
-from gpucast.io.files import write_atomically
 from gpucast.schema import keywords_of
 
 _FILTERS = keywords_of(GenerationChoice)
@@ -50,12 +49,8 @@ def command(
         raise GpucastError(ONE_TO_EXPLAIN)
 
     from gpucast.cli.progress import progress_bars
-    from gpucast.report.sweep import generation_table
+    from gpucast.report.decisions import of_generation
 
     with progress_bars() as show:
         found = grid.answer_all(show)
-    write_rows(found, lambda: generation_table(found, [limit.column for limit in choice.limits]), as_csv, as_json, out)
-    if plot:
-        from gpucast.report.generation_plot import generation_picture
-
-        write_atomically(plot, generation_picture(found, plot.suffix))
+    write_rows(of_generation(found, choice), as_csv, as_json, out, plot)

@@ -6,7 +6,6 @@ from gpucast.cli.options import Checkpoint, Json, Prices, keyword_flags, several
 from gpucast.cli.rows import Csv, Out, Plot, check_outputs, write_rows
 from gpucast.forecast.choice import StepChoice
 from gpucast.forecast.request import KEYWORDS
-from gpucast.io.files import write_atomically
 from gpucast.schema import keywords_of
 
 
@@ -30,13 +29,9 @@ def command(
     check_outputs(as_csv, as_json, out, plot, prices)
     from gpucast.cli.progress import progress_bars
     from gpucast.forecast.sweep import run_sweep
-    from gpucast.report.sweep import sweep_table
+    from gpucast.report.decisions import of_sweep
 
     options |= {"gpu": split_values(gpu), "prices": prices, "checkpoint": checkpoint}
     with progress_bars() as show:
         found = run_sweep(split_values(models), show=show, **options)
-    write_rows(found, lambda: sweep_table(found), as_csv, as_json, out)
-    if plot:
-        from gpucast.report.sweep_plot import sweep_picture
-
-        write_atomically(plot, sweep_picture(found, plot.suffix))
+    write_rows(of_sweep(found), as_csv, as_json, out, plot)

@@ -206,3 +206,10 @@ def test_llmservingsim():
 def test_gpustack():
     rows = select("gpustack", "deepseek-r1", engine="sglang", gpus=8, batch=1000, first_token_ms=None)
     assert {row["data_parallel_attention"]: row["latency_ms"] for row in rows} == {False: 63_280, True: 58_790}
+
+
+def test_energy_is_gross_and_for_one_request():
+    [row] = select("llm-energy", "qwen2.5-7b", batch=16, table="longform")
+    assert (row["power_w"], row["energy_j"] / row["output_tokens"]) == pytest.approx((179.84, 179.84 / 730.5), rel=0.01)
+    rows = [row for row in rows_of("ml-energy") if row["power_w"] == pytest.approx(4277.775 / 8)]
+    assert [(row["gpus"], row["energy_j"] / row["output_tokens"]) for row in rows] == [(8, pytest.approx(9.873897))]
