@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -46,3 +47,31 @@ def cli(capsys):
 def wait_for_samplers(monkeypatch):
     """A recorder gives up on a sampler that is slow to stop, and warns. On a busy machine any sampler can be."""
     monkeypatch.setattr("gpucast.recorder.sampler._STOP_TIMEOUT_S", None)
+
+
+@pytest.fixture(scope="module")
+def new_tab():
+    """Open a tab of a real browser, as a new user. Its `outside` lists what it tried to load from other machines."""
+    playwright = pytest.importorskip("playwright.sync_api")
+    if not (program := shutil.which("chromium")):
+        pytest.skip("chromium is not on PATH")
+    with playwright.sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=program, args=["--disable-background-networking"])
+
+        def open_tab(address, width=1280):
+            tab = browser.new_context(viewport={"width": width, "height": 900}).new_page()
+            tab.outside = []
+
+            def route(asked):
+                if asked.request.url.startswith(("file:", "http://127.0.0.1:")):
+                    return asked.continue_()
+                tab.outside.append(asked.request.url)
+                return asked.abort()
+
+            tab.set_default_timeout(180_000)
+            tab.route("**/*", route)
+            tab.goto(address)
+            return tab
+
+        yield open_tab
+        browser.close()

@@ -76,7 +76,7 @@ class Choice(ABC):
         def place(row: Row) -> tuple[object, ...]:
             # Requests that have to wait keep a GPU full, and so would seem the cheapest.
             faults = row["error"] is not None, not row["fits"], not self.runs_at_once(row), bool(row.get("tight"))
-            return *faults, self._badness(row, rank)
+            return *faults, self._badness(row, rank), not row["pareto"]
 
         return sorted(rows, key=place)
 

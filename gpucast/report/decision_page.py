@@ -39,7 +39,7 @@ def decision_page(decision: Decision, command: str = "", template: str = "decisi
         order=_order,
         picture=picture,
         command=command,
-        left_out=sum(row["error"] is None for row in decision.table.rows) - len(sheet.rows),
+        left_out=sum(not row.get("error") for row in decision.table.rows) - len(sheet.rows),
     )
 
 
@@ -47,9 +47,11 @@ def recommendations(table: Table, sheet: Sheet) -> list[str]:
     """A sentence for each model, about its best row that runs. A tight one is the best only where all are."""
     choice = GenerationChoice if "token_ms" in table.columns else StepChoice
     rank, best = table.rank or "throughput", dict[str, Row]()
-    for row in choice(rank=rank).ordered([row.copy() for row in table.rows], False):  # type: ignore[abstract]
-        if choice.runs_at_once(row):
-            best.setdefault(row["model"], row)
+    rows = list(filter(choice.runs_at_once, table.rows))
+    if not table.rank:
+        rows.sort(key=lambda row: (bool(row.get("tight")), -row[choice.RANKED[rank]]))
+    for row in rows:
+        best.setdefault(row["model"], row)
     asked = [name for name in sheet.columns if name not in FIGURES and name not in _LEFT_UNSAID]
     sentences = [_sentence(row, rank, asked) for row in list(best.values())[:_MOST_SENTENCES]]
     return sentences or ["Nothing that was asked about fits in memory and meets the limits."]

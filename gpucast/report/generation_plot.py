@@ -1,6 +1,6 @@
 """A table of generation as a picture: what each user gets, against what each GPU yields and what a token costs.
 
-A table of rates has the latencies against the rate.
+A table of rates has the latencies against the rate, and one of a single rate has bars.
 """
 
 from collections import defaultdict
@@ -13,7 +13,7 @@ from gpucast.forecast.grid import COUNTS, Table
 from gpucast.forecast.phrases import gpus_text, keywords_text
 from gpucast.io.text import printable
 from gpucast.report.labels import label_points, plain_ticks
-from gpucast.report.page import figure_bytes, new_figure
+from gpucast.report.page import COLOURS, figure_bytes, new_figure
 from gpucast.report.sweep import setting_columns, shared_and_varied
 from gpucast.report.sweep_plot import MOST_LINES, add_captions, follows, line_style, not_drawn
 
@@ -33,6 +33,8 @@ def generation_picture(table: Table, suffix: str) -> bytes:
     lines = _lines([row["settings"] | row for row in rows], varied)
     best = sorted(lines, key=lambda label: _merit(lines[label]), reverse=True)[:MOST_LINES]
     if any(row["request_rate"] for row in rows):
+        if all(len(own) == 1 for own in lines.values()):
+            return _service_picture({label: lines[label][0] for label in list(lines) if label in best}, shared, suffix)
         return _rate_picture({label: lines[label] for label in best}, shared, len(lines), suffix)
     columns = [_PER_GPU, _COST] if any(row[_COST] for row in rows) else [_PER_GPU]
     with new_figure(3.5 + 5.5 * len(columns), 5.6) as figure:
@@ -74,6 +76,24 @@ def _rate_picture(lines: dict[str, list[Row]], shared: str, count: int, suffix: 
         return figure_bytes(figure, suffix)
 
 
+def _service_picture(rows: dict[str, Row], shared: str, suffix: str) -> bytes:
+    """One rate has no curve, so each way of serving it gets a bar."""
+    costs = [row["cost_per_month"] or 0 for row in rows.values()]
+    with new_figure(12.0, 1.9 + 0.35 * len(rows)) as figure:
+        add_captions(figure, shared, "A bar is the median, and its line reaches the 99th percentile.")
+        panels = figure.subplots(1, 2 + any(costs), sharey=True)
+        for axes, (time, name) in zip(panels, _LATENCIES.items(), strict=False):
+            medians, tails = ([row[f"{time}_p{share}_ms"] for row in rows.values()] for share in (50, 99))
+            axes.barh(list(rows), medians)
+            axes.hlines(list(rows), medians, tails, color="0.15", linewidth=1)
+            axes.set_xlabel(name.removeprefix("median "))
+        if any(costs):
+            panels[-1].barh(list(rows), costs, color=COLOURS[1])
+            panels[-1].set_xlabel("cost per month")
+        panels[0].invert_yaxis()
+        return figure_bytes(figure, suffix)
+
+
 def _load(row: Row) -> float:
     return row["request_rate"] or row["concurrency"] or row["batch"]
 
@@ -84,13 +104,13 @@ def _lines(rows: list[Row], varied: list[str]) -> dict[str, list[Row]]:
     if len({(row["gpu"], row["precision"]) for row in rows}) == len({row["gpu"] for row in rows}):
         names = [name for name in names if name != "precision"]
     lines = defaultdict(list)
-    for row in sorted(rows, key=_load):
+    for row in rows:
         # A format goes without saying where it is that of the precision.
         stated = {
             name: row[name] for name in names if row[name] and (name == "precision" or row[name] != row["precision"])
         }
         lines[printable(", ".join(filter(None, [gpus_text(row), keywords_text(stated)])))].append(row)
-    return lines
+    return {label: sorted(own, key=_load) for label, own in lines.items()}
 
 
 def _merit(rows: list[Row]) -> tuple[bool, float]:

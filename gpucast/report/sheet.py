@@ -64,7 +64,9 @@ _VERDICTS = {
 _DISPENSABLE = (
     *("exposed_communication_ms", "limit", "mfu", "tokens_per_s_per_gpu", "scaling_efficiency", "max_batch"),
     *("link", "network", "gpus_per_node", "model_class", "engine_version", "accumulate", "peak_device_bytes", "pareto"),
+    *("data_parallel", "peak_allocated_bytes", "tokens_per_s", "samples_per_s", "max_request_rate"),
 )
+_SHORTER = {"accumulate": "passes", "virtual_stages": "virtual"}
 
 
 def asked_value(row: Row, name: str) -> Any:
@@ -79,7 +81,7 @@ class Sheet(NamedTuple):
 
     def heading(self, name: str) -> str:
         known = FIGURES.get(name) or _VERDICTS.get(name)
-        return known.heading if known else "passes" if name == "accumulate" else name.removesuffix("_parallel")
+        return known.heading if known else _SHORTER.get(name, name.removesuffix("_parallel"))
 
     def cell(self, row: Row, name: str) -> str:
         value = asked_value(row, name)

@@ -66,7 +66,7 @@ def generation_sheet(table: Table, most: int | None = None, limited: Sequence[st
         numbers.remove("tokens_per_s_per_gpu")
     if any(row["request_rate"] for row in rows):
         numbers = ["first_token_ms", *(limited or ["first_token_p99_ms"]), "token_ms", "token_range_ms"]
-        numbers += ["max_request_rate", "cost_per_million_tokens", "cost_per_month"]
+        numbers += ["max_request_rate", "cost_per_million_tokens", "cost_per_month", "max_batch"]
     return _sheet(table, rows[:most], list(dict.fromkeys([*numbers, *limited])))
 
 

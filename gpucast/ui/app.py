@@ -25,6 +25,7 @@ _IMAGE_MODELS = ["resnet50", "convnext_base", "vit_base_patch16_224", "torchvisi
 def serve(port: int) -> gr.Blocks:
     """Start the server in a thread, and return it. Only this machine can reach it."""
     page = build_page()
+    theme = gr.themes.Default(primary_hue="blue", font=["system-ui", "sans-serif"], font_mono=["monospace"])
     try:
         page.launch(
             server_name=LOOPBACK,
@@ -35,7 +36,7 @@ def serve(port: int) -> gr.Blocks:
             enable_monitoring=False,
             max_file_size=1,
             footer_links=[],
-            theme=gr.themes.Default(primary_hue="blue", font=["system-ui", "sans-serif"], font_mono=["monospace"]),
+            theme=theme.set(body_text_color_subdued="*neutral_600", block_info_text_color="*neutral_600"),
             css=(resources.files("gpucast.report") / "templates/decision.css").read_text("utf-8"),
             # Another site could otherwise point a name of its own at this machine, and read the answers.
             app_kwargs={"middleware": [Middleware(TrustedHostMiddleware, allowed_hosts=[LOOPBACK, "localhost"])]},
