@@ -28,6 +28,7 @@ from gpucast.training import pool, suggest
 CANNOT_RUN = {
     r"make demo": "It installs into .venv. Its commands are the README's, which run here.",
     r"make test.*": "It installs into a virtual environment, and runs these tests.",
+    r"gpucast ui": "It serves until it is stopped. tests/ui opens it in a browser.",
     r"python benchmarks/new_gpu\.py.*": "It needs CUDA.",
     r"python benchmarks/.*": "It measures for minutes, on an idle machine or on the public data.",
 }
