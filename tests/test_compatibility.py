@@ -14,6 +14,7 @@ import gpucast
 from gpucast.graph.cache import decode
 from gpucast.parallel.schedule import origins_of as origins_of_run
 from gpucast.predictor.checkpoint import load_checkpoint, save_checkpoint
+from gpucast.workload import Timing, Workload
 
 COMPAT = Path(__file__).parent / "compat"
 CASES = [json.loads(line) for path in sorted(COMPAT.glob("answers-v*.jsonl")) for line in path.read_text().splitlines()]
@@ -80,7 +81,10 @@ def test_the_two_models_of_version_2_become_one_schedule():
     old, name = index["schedule"], "ddp.constants.log_values"
     head = dict(zip(index["columns"][name], np.exp(weights[f"scaling.{name}"]), strict=True))
     schedule = load_checkpoint(folder).schedule
-    typical, theirs = schedule.factors.value_of(), schedule.factors.value_of(*origins_of_run("fms", "L40", False))
+    typical, theirs = (
+        schedule.factors.value_of(),
+        schedule.factors.value_of(*origins_of_run(Workload(), Timing(), "fms", "L40", False)),
+    )
     for key in ("matmul_factor", "other_factor", "step_ms", "shard_copies", "tensor_call_ms", "ring_hop_us"):
         assert theirs[key] == pytest.approx(
             old["constants"][key] * old["terms"]["fms"][key] * old["terms"]["fms/L40"][key]

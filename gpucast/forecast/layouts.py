@@ -211,7 +211,7 @@ class _Search:
         """Experts are spread over no GPUs, over those that the fast link joins, or over as many as can be."""
         base, graph = self.base, self.forecaster.graph(self.base)
         copies, trains = max(base.workload.gpus // (tensor * pipeline), 1), base.workload.mode == "train"
-        widest = math.gcd(routed_experts(graph).count or 1, copies)
+        widest = math.gcd(routed_experts(graph).per_layer or 1, copies)
         usual = {
             "expert_parallel": sorted({1, math.gcd(widest, max(base.node.linked_gpus // tensor, 1)), widest}),
             "context_parallel": context_degrees(graph, copies),

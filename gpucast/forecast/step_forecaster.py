@@ -300,7 +300,7 @@ def _as_run(request: Request, captured: _Captured) -> Request:
 
 def _launch(graph: Graph, workload: Workload, attention: str | None) -> str:
     blocks = most_stages(graph) if workload.mesh.pipeline > 1 else 1
-    return launch_text(Job(workload, blocks, graph.seq_len, attention, routed_experts(graph).count > 0))
+    return launch_text(Job(workload, blocks, graph.seq_len, attention, routed_experts(graph).per_layer > 0))
 
 
 def _does_not_fit(request: Request, footprint: Footprint, max_safe_batch: int | None, max_batch: int | None) -> str:

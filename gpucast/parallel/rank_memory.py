@@ -189,7 +189,7 @@ class _Stage:
 
     def _passes(self) -> list[Storages]:
         passing, inputs, (count, size) = self.storages.passing, self.storages.inputs, self.workload.pipeline_batches
-        if self.framework.fused_kernels and (experts := routed_experts(self.graph)).count:
+        if self.framework.fused_kernels and (experts := routed_experts(self.graph)).per_layer:
             # The router's weights are applied inside the activation, so no expert's result is kept beside its input.
             is_rows = experts.nodes[passing.born] & (passing.per_sample == experts.row_bytes.per_sample)
             passing = passing.times(np.where(is_rows & passing.has("activation"), 0.5, 1))

@@ -74,7 +74,7 @@ class TimedGeneration(NamedTuple):
     token_ms: float
     latency_ms: float  # of a whole batch, or else of one request
     outputs: dict[str, Any]  # these three and any other that the head gives, with their intervals, by field name
-    percentiles: dict[str, float]  # of the first two over the requests, by field name
+    percentiles: dict[str, Any]  # of the first two over the requests, by field name
     flow: Flow
     token_parts_ms: dict[str, float]  # kernels, communication, host and prefills
     limit: str  # memory, compute, host, communication or prefills

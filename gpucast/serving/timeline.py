@@ -8,7 +8,7 @@ differentiate it.
 import math
 from bisect import bisect_right
 from functools import cache, lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -237,5 +237,7 @@ def _without_prompts(weights: np.ndarray, sizes: list[tuple[int, int]]) -> np.nd
 def _compact(timeline: Timeline) -> Timeline:
     """Leave out the sizes that no time depends on, so that the network need not price them."""
     used = np.flatnonzero(timeline.duration + timeline.decode > 0)
-    arrays = {name: value[..., used] for name, value in timeline._asdict().items() if isinstance(value, np.ndarray)}
+    arrays: dict[str, Any] = {
+        name: value[..., used] for name, value in timeline._asdict().items() if isinstance(value, np.ndarray)
+    }
     return timeline._replace(sizes=[timeline.sizes[index] for index in used], **arrays)

@@ -43,7 +43,7 @@ def test_a_serving_table(read):
         "Llama-3.1-8B;L40S;vLLM;1.024;256;16;0,25;31,25",
         SERVING.replace("prompt_tokens,output_tokens", "Input (tokens),Output length"),
         SERVING.replace("first_token_ms,token_ms", "Time to first token (ms),Time per output token (ms)"),
-        SERVING.replace("first_token_ms,token_ms", "TTFT p50,ms/token").replace("250", "0.25 s"),
+        SERVING.replace("first_token_ms,token_ms", "TTFT,ms/token").replace("250", "0.25 s"),
         SERVING.replace(
             "first_token_ms,token_ms", "median_ttft_ms,mean_ttft_ms,p99_ttft_ms,median_itl_ms,mean_tpot_ms"
         ).replace("250,", "200,250,900,22,"),
@@ -80,7 +80,7 @@ def test_a_rate_counts_the_output_of_all_requests(read):
         ("vllm", "", "line 2: .* needs engine too"),
         ("vllm", "ollama", "Unknown engine"),
         ("1024", "", "needs prompt_tokens too"),
-        (",16,", ",,", "either a batch, .* or a concurrency"),
+        (",16,", ",,", "one of a batch, .* a concurrency and a request_rate"),
         (",16,", ",0,", "concurrency must be"),
         (",token_ms", ",TPOT", "token has no unit"),
         ("first_token_ms", "token_s", "given twice"),
@@ -145,3 +145,8 @@ def test_a_global_batch_gives_the_passes_and_tokens_give_the_time(read):
     assert read(table.replace(",2,64", ",,64"))[0].workload.batch == 16
     with pytest.raises(GpucastError, match="global_batch is 64, but the other columns give 32"):
         read(table.replace("lora", "accumulate").replace(",0,", ",4,"))
+
+
+def test_a_median_first_token_is_recorded_as_one(read):
+    [row] = read(SERVING.replace("first_token_ms", "TTFT p50 (ms)"))
+    assert (row.first_token_ms, row.generation.first_token_statistic) == (250, "median")

@@ -53,7 +53,7 @@ def test_a_batch_with_a_global_batch_is_the_micro_batch():
 def test_the_largest_micro_batch_divides_the_global_batch():
     [row] = gpucast.sweep(**TRAINING, gpu="T4", batch="max", global_batch=3 * 2**20).itertuples()
     assert (row.fits, row.samples_per_step) == (True, 3 * 2**20)
-    assert row.batch <= row.max_batch < 1.5 * row.batch
+    assert row.batch <= row.max_safe_batch < 1.5 * row.batch
 
 
 def test_a_sweep_passes_over_degrees_that_do_not_divide_the_gpus():

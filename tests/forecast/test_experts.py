@@ -27,8 +27,8 @@ def test_one_token_reads_only_its_own_experts(tmp_path):
 def test_a_pipelines_stage_holds_all_the_experts_of_its_layers(tmp_path):
     whole = model(tmp_path, num_hidden_layers=48, vocab_size=151_936)
     p = gpucast.predict(whole, gpu="h100", precision="bf16", mode="train", seq_len=1024, gpus=8, strategy="pipeline")
-    # The output layer has the work of several blocks, so the fullest stage gets 7 of the 48. Beside their weights it
-    # has gradients, AdamW's two moments and one temporary of that size: 40.6 GiB.
-    stage_bytes = 7 * (128 * EXPERT_BYTES + ATTENTION_BYTES)
+    # Each stage gets 6 of the 48 blocks, and the last the output layer too. Beside their weights it has gradients,
+    # AdamW's two moments and one temporary of that size: 37.7 GiB.
+    stage_bytes = 6 * (128 * EXPERT_BYTES + ATTENTION_BYTES) + 2 * 2048 * 151_936
     assert p.peak_allocated_bytes == pytest.approx(5 * stage_bytes, rel=0.01)
     assert p.fits

@@ -1,6 +1,5 @@
 import csv
 import json
-import shlex
 
 import pytest
 import torch
@@ -16,7 +15,9 @@ def test_no_layout_of_a_full_sweep_is_faster_and_each_row_is_what_predict_gives(
     found = gpucast.layouts(llama, **QUESTION)
     assert found["fits"].all()
     assert found["latency_ms"].is_monotonic_increasing
-    assert not found.duplicated(LAYOUT).any()
+    assert not found.duplicated([*LAYOUT, "virtual_stages"]).any()
+    assert set(found["virtual_stages"]) > {1}
+    found = found[found["virtual_stages"] == 1].reset_index()
     assert set(found["batch"] * found["accumulate"] * found["data_parallel"]) == {16}
     assert set(found["tensor_parallel"] * found["pipeline_parallel"] * found["data_parallel"]) == {4}
 
@@ -24,7 +25,7 @@ def test_no_layout_of_a_full_sweep_is_faster_and_each_row_is_what_predict_gives(
     axes = [1, 2, 4], [1, 2, 4], [False, True], ["ddp", "zero1", "zero2", "fsdp"], ["none", "full"], [1, 2, 4, 8, 16]
     every = gpucast.sweep(llama, **step, **dict(zip(LAYOUT, axes, strict=True)))
     assert 0 < every["fits"].sum() < every["error"].isna().sum()
-    assert found["latency_ms"][0] == pytest.approx(every[every["fits"]]["latency_ms"].min(), rel=1e-4)
+    assert found["latency_ms"][0] == pytest.approx(every[every["fits"] & ~every["tight"]]["latency_ms"].min(), rel=1e-4)
     for row in found[::10].to_dict("records"):
         alone = gpucast.predict(llama, **step, **{name: row[name] for name in LAYOUT})
         assert (alone.latency_ms, alone.fits) == (pytest.approx(row["latency_ms"], rel=1e-4), True)
@@ -48,7 +49,7 @@ def test_a_module_without_blocks_gets_the_layouts_that_it_can_run():
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"gpu": "RTX 3070", "gpus": 1}, "No layout fits. The smallest, with .* It fits with .*gpus 4"),
+        ({"gpu": "RTX 3070", "gpus": 1}, "No layout fits. The smallest, with .* It fits with .*gpus 8"),
         ({"tensor_parallel": 3, "gpus": 6}, "No layout can run.*heads"),
         ({"batch": 3}, "No layout can run.*multiple of"),
         ({"accumulate": 2}, "leave it out"),
@@ -97,6 +98,6 @@ def test_the_command_prints_a_command_for_the_best_and_writes_files(cli, llama, 
     assert "LlamaForCausalLM, 4,096 tokens per sample" in out
     assert "one node, link pcie4" in out
     best = next(csv.DictReader((tmp_path / "rows.csv").read_text().splitlines()))
-    again = json.loads(cli(*shlex.split(out.splitlines()[-1])[1:], "--json")[1])
+    again = json.loads(cli(*out.partition("  gpucast ")[2].splitlines()[0].split(), "--json")[1])
     assert again["latency_ms"] == pytest.approx(float(best["latency_ms"]), rel=1e-4)
     assert "The fastest 3 of" in (tmp_path / "layouts.svg").read_text()

@@ -38,7 +38,7 @@ def test_replicas_shard_before_anything_is_recomputed(llama):
 
 def test_where_it_takes_more_gpus_a_way_on_the_same_ones_is_named_too(llama):
     more, changed = applied(llama, TRAINING | {"gpu": "RTX 3070", "global_batch": 1})
-    assert (more["gpus"], "lora" in more) == (4, False)
+    assert (more["gpus"], "lora" in more) == (8, False)
     assert ("gpus" in changed, changed["lora"]) == (False, 16)
 
 

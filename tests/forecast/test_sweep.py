@@ -41,10 +41,10 @@ def test_a_model_is_captured_once_for_each_precision(monkeypatch):
     assert len(captures) <= 2 + 2 * 2 * len(BACKENDS)  # what fails is tried for each batch and back end
 
 
-def test_max_is_the_largest_batch_that_fits():
+def test_max_is_the_largest_batch_that_is_not_tight():
     for row in gpucast.sweep("resnet18", gpu=["t4", "a100"], batch="max", mode="train").itertuples():
-        assert row.fits
-        assert not gpucast.predict("resnet18", gpu=row.gpu, batch=row.batch + 1, mode="train").fits
+        assert row.fits and not row.tight
+        assert gpucast.predict("resnet18", gpu=row.gpu, batch=row.batch + 1, mode="train").tight
 
 
 def test_what_fails_is_a_row_with_its_reason():
@@ -115,7 +115,7 @@ def test_the_command_scales_writes_and_plots(cli, tmp_path):
     arguments = "sweep resnet18 --gpu a100 --gpus 1,8,128 --mode train --batch 32 --network ethernet-10g"
     code, out, _ = cli(*arguments.split(), "--plot", tmp_path / "p.png", "--out", tmp_path / "rows.json")
     assert code == 0
-    for text in ("samples_per_s", "scaling_efficiency", "exposed_communication_ms", "beyond the 64"):
+    for text in ("samples/s", "of linear", "exposed ms", "beyond the 64"):
         assert text in out
     assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
     efficiencies = [row["scaling_efficiency"] for row in json.loads((tmp_path / "rows.json").read_text())]

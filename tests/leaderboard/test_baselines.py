@@ -6,8 +6,9 @@ import pytest
 from toy_measurements import BATCH, GPUS, WIDTHS, forward_flops, toy_corpus, toy_kernel, toy_row
 
 from gpucast.leaderboard import linear
-from gpucast.leaderboard.features import GROUPS, feature_table
+from gpucast.leaderboard.features import GROUPS, feature_table, weighted
 from gpucast.leaderboard.habitat import habitat
+from gpucast.leaderboard.methods import find_methods, table_fit
 from gpucast.leaderboard.trees import trees
 from gpucast.metrics import mape
 from gpucast.models.build import build_graph
@@ -22,7 +23,8 @@ def table():
 
 def answer(fit, train, test, validation=None):
     predict = fit(train, train[:0] if validation is None else validation)
-    return np.asarray(predict(test.drop(columns="latency_ms")))
+    found = predict(test.drop(columns="latency_ms"))
+    return np.asarray(found["latency_ms"] if isinstance(found, pd.DataFrame) else found)
 
 
 def test_sums_agree_with_a_walk_over_the_graph():
@@ -104,8 +106,7 @@ def test_trees_learn_what_no_single_factor_can(table):
 
 
 def test_dippm_learns_an_unseen_width(table):
-    from gpucast.leaderboard.dippm import dippm
-
+    dippm, table = table_fit(*find_methods(["dippm"])), weighted(table)
     test, validation = table[table["family"] == "kin5"], table[table["family"] == "kin8"]
     train = table.drop([*test.index, *validation.index])
     assert mape(answer(dippm, train, test, validation), test["latency_ms"]) < 10

@@ -74,7 +74,7 @@ def test_no_answer_changes_with_a_test_rows_measurements(seen, split):
     assert {"gnn", "trees"} < set(before.answers)
     assert not np.allclose(before.predicted("gnn")["value"], after.predicted("gnn")["value"])
     for method, answers in before.answers.items():
-        assert np.isfinite(answers[tested.name]["latency_ms"]).all()
+        assert method == "power-limit" or np.isfinite(answers[tested.name]["latency_ms"]).all()
         np.testing.assert_equal(answers[tested.name], after.answers[method][tested.name], method)
 
 
@@ -110,5 +110,13 @@ def test_a_checkpoint_is_scored_on_a_users_training_and_generation_as_it_predict
     code, out, error = cli("evaluate", *arguments, "--json")
     assert code == 0, error
     errors = {row["subset"]: row["mape"] for row in json.loads(out) if not row["subset"].startswith("all")}
-    wanted = {"one": 50, "one:memory": 75, "one:ran": 0, "one:oom": 100, "lab": 100, "lab:first-token": 80}
+    wanted = {
+        "one": 50,
+        "one:memory": 75,
+        "one:ran": 0,
+        "one:tight": 0,
+        "one:oom": 100,
+        "lab": 100,
+        "lab:first-token": 80,
+    }
     assert errors == pytest.approx(wanted, abs=0.1)

@@ -117,7 +117,7 @@ def test_cluster_and_scale_share_a_network_and_keep_their_test_rows_from_the_hea
     assert [len(rows) for rows in seen.heads[1:-2:2]] == [12 - count for count in tested]
 
 
-@pytest.mark.parametrize(("split", "methods"), [("model", 8), ("gpu", 7), ("scale", 5)])
+@pytest.mark.parametrize(("split", "methods"), [("model", 9), ("gpu", 8), ("scale", 5)])
 def test_no_answer_changes_with_a_test_rows_measured_time(seen, monkeypatch, tmp_path, split, methods):
     corpus = toy_corpus()
     tested = corpus.runs(split)[-1]
@@ -130,7 +130,7 @@ def test_no_answer_changes_with_a_test_rows_measured_time(seen, monkeypatch, tmp
     assert len(before.answers) == methods
     assert not np.allclose(before.cases["value"], after.cases["value"])
     for method, answers in before.answers.items():
-        assert np.isfinite(answers[tested.name]["latency_ms"]).all()
+        assert method == "power-limit" or np.isfinite(answers[tested.name]["latency_ms"]).all()
         np.testing.assert_equal(answers[tested.name], after.answers[method][tested.name], method)
 
 

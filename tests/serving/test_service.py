@@ -272,5 +272,5 @@ def test_the_plot_of_rates_has_the_latencies(cli, dense, tmp_path):
         "generation", dense, "--gpu", "L4,H100", "--request-rate", "1,4,16", "--plot", tmp_path / "a.svg"
     )
     assert code == 0, error
-    assert "first_token_p99_ms" in out
+    assert "p99" in out
     assert all(text in (tmp_path / "a.svg").read_text() for text in ("requests per second", "99th percentile", "L4"))

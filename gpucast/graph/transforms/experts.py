@@ -14,7 +14,7 @@ from gpucast.graph.transforms.tensor.split import made_bytes, update_kernel
 class RoutedExperts(NamedTuple):
     """The layers of a graph in which each token goes to a few of many experts."""
 
-    count: int  # in a layer, and 0 if the graph has none
+    per_layer: int  # 0 if the graph has none
     nodes: np.ndarray  # a mask of those that run in such a layer, between the router and the residual
     weight_share: float  # of the graph's parameters
     gradient_share: float  # of its gradients' bytes
@@ -33,7 +33,7 @@ def routed_experts(graph: Graph) -> RoutedExperts:
     own_bytes = sum(each.size_bytes for each in graph.gradients if nodes[each.node])
     first = grouped[0][1]
     return RoutedExperts(
-        count=_stack(first).shape[0],
+        per_layer=_stack(first).shape[0],
         nodes=nodes,
         weight_share=min(weights / graph.parameters, 1),
         gradient_share=own_bytes / (sum(each.size_bytes for each in graph.gradients) or 1),
@@ -43,7 +43,7 @@ def routed_experts(graph: Graph) -> RoutedExperts:
 
 def trains_experts(graph: Graph | None) -> bool:
     """Return whether there is a graph, and it has routed experts and a backward pass."""
-    return bool(graph and graph.gradients and routed_experts(graph).count)
+    return bool(graph and graph.gradients and routed_experts(graph).per_layer)
 
 
 @per_graph
@@ -62,7 +62,7 @@ def split_experts(graph: Graph, ranks: int, tensor_ranks: int = 1) -> Graph:
     own = np.flatnonzero(experts.nodes).tolist()
     kernels = list(whole)
     for number in {numbers[index] for index in own}:
-        kernels[number] = _with_fewer_experts(whole[number], experts.count, ranks)
+        kernels[number] = _with_fewer_experts(whole[number], experts.per_layer, ranks)
     gradients = tuple(
         each._replace(size_bytes=each.size_bytes // ranks) if experts.nodes[each.node] else each
         for each in graph.gradients
@@ -76,7 +76,7 @@ def split_experts(graph: Graph, ranks: int, tensor_ranks: int = 1) -> Graph:
         for index in own
         if (kernel := whole[numbers[index]]).phase == "forward"
         for x in kernel.inputs
-        if _is_stack(x, experts.count)
+        if _is_stack(x, experts.per_layer)
     )
     storages = []
     for storage in graph.storages:

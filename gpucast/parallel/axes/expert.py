@@ -32,7 +32,7 @@ class Expert(Axis):
         return f"1/{self.degree(workload)} of the experts"
 
     def check(self, graph: Graph, workload: Workload) -> None:
-        count = routed_experts(graph).count
+        count = routed_experts(graph).per_layer
         if not count:
             raise GpucastError("expert_parallel is for a mixture of experts that routes its tokens, and this is none.")
         if count % self.degree(workload):
