@@ -16,6 +16,7 @@ class Peak(NamedTuple):
     allocated_bytes: int  # as torch.cuda.max_memory_allocated, without the workspaces of cuDNN and cuBLAS
     by_role: dict[Role, int]  # what is live at that moment
     node: int
+    trains_on_tokens: bool = False
 
 
 class Storages(NamedTuple):

@@ -33,7 +33,7 @@ _BYTES_PER_MS = 1e6  # at one gigabyte per second
 def by_source(prior: float, spread: float, source_spread: float, tuned: float | None = None) -> Factor:
     """Return a factor that differs between sources, and by half as much between frameworks and a source's systems.
 
-    A vendor's tuned runs may differ by much more, so that they leave the typical value alone. `tuned` is their prior.
+    A vendor's tuned runs may differ by much more. `tuned` is their prior.
     """
     spreads = {"source": source_spread, "system": source_spread / 2, "framework": source_spread / 2}
     return Factor(prior, spread, spreads | {TUNED: 4 * source_spread}, {TUNED: tuned} if tuned else {})

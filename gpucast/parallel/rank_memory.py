@@ -31,13 +31,15 @@ class RankMemory:
         rank = rank_graph(graph, workload)
         storages = _storage_groups(rank, workload.compile)
         stages = stages_of(rank, workload.mesh.pipeline, framework.even_stages)
+        self._trains_on_tokens = bool(graph.seq_len and graph.gradients)
         self._held = [
             _Stage(rank, storages, workload, framework, timing.resident_gradients, stages, number).held()
             for number in _fullest_stages(storages, workload, stages)
         ]
 
     def peak(self, micro_batch: int) -> Peak:
-        return max((held.peak(micro_batch) for held in self._held), key=lambda peak: peak.allocated_bytes)
+        fullest = max((held.peak(micro_batch) for held in self._held), key=lambda peak: peak.allocated_bytes)
+        return fullest._replace(trains_on_tokens=self._trains_on_tokens)
 
 
 def parallel_memory(graph: Graph, workload: Workload, timing: Timing = _USUAL) -> Peak:

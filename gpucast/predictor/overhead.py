@@ -15,11 +15,13 @@ class MemoryUse(NamedTuple):
     resident_bytes: float  # the weights and the optimizer's state
     is_amd: float
     amd_convolving_bytes: float  # all of the allocated ones, if a model with convolutions runs on AMD
+    trains_on_tokens: float
 
     @classmethod
     def of(cls, peak: Peak, device: Device, convolves: bool = False) -> "MemoryUse":
         is_amd, resident_bytes = device.vendor == "AMD", peak.by_role["weight"] + peak.by_role["optimizer"]
-        return cls(peak.allocated_bytes, resident_bytes, is_amd, peak.allocated_bytes * (is_amd and convolves))
+        convolving_bytes = peak.allocated_bytes * (is_amd and convolves)
+        return cls(peak.allocated_bytes, resident_bytes, is_amd, convolving_bytes, peak.trains_on_tokens)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +44,9 @@ class Overhead:
     margin_share: float = 0.15
     # With room to spare, one in twenty shows more than that again by this share of what is freed and reused.
     cache_margin_share: float = 0.3
+    # The training of a language model adds to both shares, since each framework's code keeps tensors of its own.
+    language_margin_share: float = 0.15
+    language_cache_margin_share: float = 0.3
 
     def needed_bytes(self, peak: Peak, device: Device) -> int:
         """Return the bytes that decide whether a step fits."""
@@ -62,10 +67,12 @@ class Overhead:
         return max(self.most_needed_bytes(peak, device), min(unpressed_bytes, device.usable_memory_bytes))
 
     def margin_of(self, use: MemoryUse) -> float:
-        return self.margin_bytes + self.margin_share * (use.allocated_bytes - use.resident_bytes)
+        share = self.margin_share + self.language_margin_share * use.trains_on_tokens
+        return self.margin_bytes + share * (use.allocated_bytes - use.resident_bytes)
 
     def most_unpressed_bytes(self, use: MemoryUse) -> float:
-        cached_bytes = self.cache_margin_share * (use.allocated_bytes - use.resident_bytes + use.amd_convolving_bytes)
+        share = self.cache_margin_share + self.language_cache_margin_share * use.trains_on_tokens
+        cached_bytes = share * (use.allocated_bytes - use.resident_bytes + use.amd_convolving_bytes)
         return self.unpressed_bytes(use) + self.margin_of(use) + cached_bytes
 
     def unpressed_bytes(self, use: MemoryUse) -> float:

@@ -20,8 +20,7 @@ _MIN_ROWS = 10
 _HUBER = 0.01
 _FITTED = "context_bytes", "spare_share", "amd_context_bytes", "amd_cache_factor"
 _FACTORS = Factors({name: Factor(getattr(Overhead, name), spread=5) for name in _FITTED})
-_MARGINS = "margin_bytes", "margin_share", "cache_margin_share"
-_MARGIN_FACTORS = Factors({name: Factor(getattr(Overhead, name), spread=1) for name in _MARGINS})
+_MARGINS = "margin_bytes", "language_margin_share"
 _HIGH_END = 0.95  # the share of the steps that lie below the end of a 90% interval
 _MARGIN_IN_DEVIATIONS = 1.645  # of a normal distribution, for that share
 _MISREPORTED = 0.01  # the share of the runs whose verdict had some other cause, such as a setting that is not stated
@@ -87,11 +86,11 @@ def fit_overhead(cases: Sequence[MemoryCase]) -> Overhead:
 
 
 def with_margins(overhead: Overhead, cases: Sequence[MemoryCase]) -> Overhead:
-    """Fit the upper end of the interval of device memory. Sources count about alike.
+    """Fit the upper end of the interval of device memory to the training of language models. Sources count about alike.
 
     What a run truly needs is taken to be normal about `needed_bytes`, with the margin as its 95th percentile. Whether
-    it ran says on which side of the GPU's memory that fell. The peaks of the runs that had room to spare then give the
-    95th percentile of what the allocator caches besides.
+    it ran says on which side of the GPU's memory that fell, and an allocated peak says by how much. Reserved peaks then
+    give the 95th percentile of what the allocator caches besides, and leave the margin alone: a cache is given back.
     """
     if len(cases) < _MIN_ROWS:
         return overhead
@@ -103,23 +102,36 @@ def with_margins(overhead: Overhead, cases: Sequence[MemoryCase]) -> Overhead:
             overhead.needed_bytes(peak, row.device),
             row.device.usable_memory_bytes,
             _shown_bytes(row, overhead.context_bytes_on(row.device)),
+            row.peak_allocated_bytes or 0,
         )
         for row, peak, _ in cases
     ]
-    weights, failed, needed_bytes, usable_bytes, shown_bytes = torch.tensor(rows, dtype=torch.float64).T
+    weights, failed, needed_bytes, usable_bytes, shown_bytes, allocated_bytes = torch.tensor(
+        rows, dtype=torch.float64
+    ).T
     uses = [MemoryUse.of(peak, row.device, convolves) for row, peak, convolves in cases]
     use = MemoryUse(*torch.tensor(uses, dtype=torch.float64).T)  # type: ignore[arg-type]
     shown_bytes = shown_bytes.minimum(usable_bytes)
 
-    def loss(values: dict[str, Any]) -> torch.Tensor:
-        own = replace(overhead, **values)
-        lack = (needed_bytes - usable_bytes) / own.margin_of(use) * _MARGIN_IN_DEVIATIONS
-        verdicts = -(_MISREPORTED + torch.special.ndtr(lack * (2 * failed - 1))).log()
-        excess = (shown_bytes.clip(min=1) / usable_bytes.clip(max=own.most_unpressed_bytes(use))).log()
-        peaks = (shown_bytes > 0) * torch.maximum(_HIGH_END * excess, (_HIGH_END - 1) * excess) / (1 - _HIGH_END)
-        return weights @ (verdicts + peaks)
+    def above(measured_bytes: torch.Tensor, end_bytes: Any) -> torch.Tensor:
+        excess = (measured_bytes.clip(min=1) / end_bytes).log()
+        return (measured_bytes > 0) * torch.maximum(_HIGH_END * excess, (_HIGH_END - 1) * excess) / (1 - _HIGH_END)
 
-    return replace(overhead, **fit(_MARGIN_FACTORS, [()] * len(cases), loss).factors.value_of())
+    def margin_loss(values: dict[str, Any]) -> torch.Tensor:
+        margin_bytes = replace(overhead, **values).margin_of(use)
+        lack = (needed_bytes - usable_bytes) / margin_bytes * _MARGIN_IN_DEVIATIONS
+        verdicts = -(_MISREPORTED + torch.special.ndtr(lack * (2 * failed - 1))).log()
+        return weights @ (verdicts + above(allocated_bytes, use.allocated_bytes + margin_bytes))
+
+    def cache_loss(values: dict[str, Any]) -> torch.Tensor:
+        return weights @ above(
+            shown_bytes, usable_bytes.clip(max=replace(overhead, **values).most_unpressed_bytes(use))
+        )
+
+    for names, loss in ((_MARGINS, margin_loss), (("language_cache_margin_share",), cache_loss)):
+        factors = Factors({name: Factor(getattr(Overhead, name), spread=1) for name in names})
+        overhead = replace(overhead, **fit(factors, [()] * len(cases), loss).factors.value_of())
+    return overhead
 
 
 def _shown_bytes(row: Measurement, context_bytes: float) -> float:

@@ -88,39 +88,57 @@ def fit_schedule(
         start: An earlier fit to go on from.
         iterations: The most iterations of the optimizer, by default `ITERATIONS`.
     """
-    cases = list(filter(_teaches, cases))
-    sample, row_weights = balanced(cases, seed)
-    origins = [case.step.origins for case in sample]
-    start = start or Schedule()
-    subsets = sorted({subset_of(case.row) for case in sample})
-    layout = HEAD_LAYOUT | {_SCALES: Weight((len(subsets),), math.log(_FIRST_ERROR_SCALE), spread=math.inf)}
+    cases, start = list(filter(_teaches, cases)), start or Schedule()
     tables = [row for row in tables if row.is_typical]
-    if not sample and not tables:
+    if not cases and not tables:
         return start
+    # A vendor's tuned runs come last and move only their own terms, or they would make every answer quicker.
+    usual, tuned = ([case for case in cases if case.row.timing.tuned == wanted] for wanted in (False, True))
+    fitted = _fitted(start, usual, tables, seed, iterations or ITERATIONS) if usual or tables else start
+    if tuned:
+        own = {name for case in tuned for name in case.step.origins if kind_of(name) != "framework"}
+        own -= {name for case in usual for name in case.step.origins}
+        fitted = _fitted(fitted, tuned, [], seed, iterations or ITERATIONS, own)
+    measured: dict[str, int] = defaultdict(int)
+    for row, step, *_ in cases:
+        if name := combination(step.graph, row.device, row.workload):
+            measured[name] = max(measured[name], row.workload.gpus)
+    return replace(fitted, measured=dict(sorted(measured.items())))
+
+
+def _fitted(
+    start: Schedule,
+    cases: Sequence[Case],
+    tables: Sequence[CollectiveTiming],
+    seed: int,
+    iterations: int,
+    free: set[str] | None = None,
+) -> Schedule:
+    """With `free`, only those origins are fitted, and the scaling head stays as it is."""
+    sample, row_weights = balanced(cases, seed)
+    subsets = sorted({subset_of(case.row) for case in sample})
+    scales = {_SCALES: Weight((len(subsets),), math.log(_FIRST_ERROR_SCALE), spread=math.inf)}
+    layout, frozen = (scales, to_tensors(dict(start.weights))) if free else (HEAD_LAYOUT | scales, {})
     runs_loss = _runs_loss(sample, row_weights, subsets) if sample else lambda _: torch.zeros(())
     tables_loss = _tables_loss(tables) if tables else lambda _: torch.zeros(())
 
     def loss(values: dict[str, Tensor]) -> Tensor:
         table = torch.stack([values[name] for name in FACTORS])
         of_runs, typical = (dict(zip(FACTORS, part, strict=True)) for part in (table[:, :-1], table[:, -1]))
-        return runs_loss(values | of_runs) + tables_loss(typical)
+        return runs_loss(frozen | values | of_runs) + tables_loss(typical)
 
     factors, weights = fit(
         _starting_factors(start.factors, sample),
-        [*origins, ()],  # the tables have the typical values
+        [*(case.step.origins for case in sample), ()],  # the tables have the typical values
         loss,
+        free=free,
         layout=layout,
         weights=initial_weights(layout) | dict(start.weights),
         freedom=_TERM_FREEDOM,
-        iterations=iterations or ITERATIONS,
+        iterations=iterations,
         dtype=torch.float32,
     )
-    measured: dict[str, int] = defaultdict(int)
-    for row, step, *_ in cases:
-        if name := combination(step.graph, row.device, row.workload):
-            measured[name] = max(measured[name], row.workload.gpus)
-    del weights[_SCALES]
-    return Schedule(factors=factors, weights=weights, measured=dict(sorted(measured.items())))
+    return Schedule(factors=factors, weights={name: weights.get(name, own) for name, own in start.weights.items()})
 
 
 def balanced(cases: Sequence[Case], seed: int) -> tuple[list[Case], np.ndarray]:

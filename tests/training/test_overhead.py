@@ -1,5 +1,7 @@
 """The memory figures here are made up, so that the right answer is known."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -9,7 +11,7 @@ from gpucast.graph.lifetimes import Peak
 from gpucast.hardware.catalogue import find_device
 from gpucast.models.recipe import Recipe
 from gpucast.predictor.overhead import Overhead
-from gpucast.training.overhead import MemoryCase, fit_overhead
+from gpucast.training.overhead import MemoryCase, fit_overhead, with_margins
 from gpucast.workload import Workload
 
 GIB = 2**30
@@ -24,7 +26,7 @@ def case(allocated_gib):
         device=find_device("h100"),
         peak_device_bytes=round((0.6 + 3 + 1.25 * allocated_gib) * GIB),
     )
-    return MemoryCase(row, Peak((allocated_gib + 3) * GIB, {"weight": GIB, "optimizer": 2 * GIB}, 0), True)
+    return MemoryCase(row, Peak((allocated_gib + 3) * GIB, {"weight": GIB, "optimizer": 2 * GIB}, 0, True), True)
 
 
 def test_a_fit_finds_context_and_factor_and_leaves_the_other_vendor_alone():
@@ -58,3 +60,21 @@ def test_the_allocators_cache_shows_where_there_is_room_and_does_not_stop_a_step
     assert overhead.device_bytes(roomy, device, False) == 49 * GIB
     assert overhead.device_bytes(full, device, False) == device.usable_memory_bytes
     assert overhead.device_bytes(too_large, device, False) == pytest.approx(80.8 * GIB)
+
+
+def test_a_large_cache_widens_the_interval_and_makes_no_step_tight():
+    def fitted(reserved_factor):
+        cases = [case(size) for size in range(1, 21)]
+        figures = [
+            {
+                "peak_allocated_bytes": each.peak.allocated_bytes,
+                "peak_device_bytes": reserved_factor * each.peak.allocated_bytes,
+            }
+            for each in cases
+        ]
+        rows = [each._replace(row=replace(each.row, **own)) for each, own in zip(cases, figures, strict=True)]
+        return with_margins(Overhead(), rows)
+
+    lean, cached, asked = fitted(1), fitted(3), (case(16).peak, find_device("h100"))
+    assert cached.most_needed_bytes(*asked) == lean.most_needed_bytes(*asked) < 1.3 * 19 * GIB
+    assert cached.most_device_bytes(*asked, False) > 0.95 * 3 * 19 * GIB

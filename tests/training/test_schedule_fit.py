@@ -25,7 +25,7 @@ from gpucast.training.corpus import build_corpus
 from gpucast.training.fit import with_schedule
 from gpucast.training.schedule import schedule_cases
 from gpucast.training.scoring import answer_rows
-from gpucast.workload import Workload
+from gpucast.workload import Timing, Workload
 
 pytest.importorskip("transformers")
 
@@ -155,3 +155,16 @@ def test_train_refuses_calibrated_networks(cli, tmp_path):
     code, _, error = cli("train", "--networks", Path(__file__).parents[1] / "compat/calibrated-v2", "--out", tmp_path)
     assert code == 2
     assert "is calibrated" in error
+
+
+def test_a_vendors_tuned_runs_move_no_answer_of_a_user():
+    tuned = [
+        replace(case.row, source="vendor", timing=Timing(tuned=True), latency_ms=0.6 * case.row.latency_ms)
+        for case in cases()[6:12]
+    ]
+    tuned = schedule_cases(untaught().ensemble, build_corpus(tuned))
+    without, beside = (fit.fit_schedule(own, [], iterations=30) for own in (cases(), cases() + tuned))
+    asked = [case.step for case in schedule_cases(untaught().ensemble, build_corpus([row(**each) for each in MESHES]))]
+    assert without.time(asked) == beside.time(asked)
+    found_ms = [step.latency_ms for step in beside.time([case.step for case in tuned])]
+    assert found_ms == pytest.approx([case.row.latency_ms for case in tuned], rel=0.15)
