@@ -140,7 +140,9 @@ def fits_text(p: Prediction) -> str:
     if not p.fits:
         return "no"
     if p.tight:
-        safe = {None: "", 0: ", at any batch"}.get(p.max_safe_batch, f"; a batch of {p.max_safe_batch or 0:,} has room")
+        safe = {None: "", 0: ", even at a batch of 1"}.get(
+            p.max_safe_batch, f"; a batch of {p.max_safe_batch or 0:,} has room"
+        )
         return f"tight: it may run out of memory{safe}"
     if not p.max_batch or not p.max_safe_batch:
         return "yes"

@@ -16,7 +16,9 @@ class Peak(NamedTuple):
     allocated_bytes: int  # as torch.cuda.max_memory_allocated, without the workspaces of cuDNN and cuBLAS
     by_role: dict[Role, int]  # what is live at that moment
     node: int
+    # What the margins of device memory depend on.
     trains_on_tokens: bool = False
+    trains_adapters: bool = False
 
 
 class Storages(NamedTuple):

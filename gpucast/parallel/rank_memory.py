@@ -31,7 +31,7 @@ class RankMemory:
         rank = rank_graph(graph, workload)
         storages = _storage_groups(rank, workload.compile)
         stages = stages_of(rank, workload.mesh.pipeline, framework.even_stages)
-        self._trains_on_tokens = bool(graph.seq_len and graph.gradients)
+        self._trains = bool(graph.seq_len and graph.gradients), bool(workload.lora and graph.gradients)
         self._held = [
             _Stage(rank, storages, workload, framework, timing.resident_gradients, stages, number).held()
             for number in _fullest_stages(storages, workload, stages)
@@ -39,7 +39,7 @@ class RankMemory:
 
     def peak(self, micro_batch: int) -> Peak:
         fullest = max((held.peak(micro_batch) for held in self._held), key=lambda peak: peak.allocated_bytes)
-        return fullest._replace(trains_on_tokens=self._trains_on_tokens)
+        return Peak(fullest.allocated_bytes, fullest.by_role, fullest.node, *self._trains)
 
 
 def parallel_memory(graph: Graph, workload: Workload, timing: Timing = _USUAL) -> Peak:

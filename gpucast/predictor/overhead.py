@@ -16,12 +16,15 @@ class MemoryUse(NamedTuple):
     is_amd: float
     amd_convolving_bytes: float  # all of the allocated ones, if a model with convolutions runs on AMD
     trains_on_tokens: float
+    trains_adapters: float
 
     @classmethod
     def of(cls, peak: Peak, device: Device, convolves: bool = False) -> "MemoryUse":
         is_amd, resident_bytes = device.vendor == "AMD", peak.by_role["weight"] + peak.by_role["optimizer"]
         convolving_bytes = peak.allocated_bytes * (is_amd and convolves)
-        return cls(peak.allocated_bytes, resident_bytes, is_amd, convolving_bytes, peak.trains_on_tokens)
+        return cls(
+            peak.allocated_bytes, resident_bytes, is_amd, convolving_bytes, peak.trains_on_tokens, peak.trains_adapters
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,8 +47,9 @@ class Overhead:
     margin_share: float = 0.15
     # With room to spare, one in twenty shows more than that again by this share of what is freed and reused.
     cache_margin_share: float = 0.3
-    # The training of a language model adds to both shares, since each framework's code keeps tensors of its own.
-    language_margin_share: float = 0.15
+    # LoRA adds to the first share, since peft's and FSDP's code around frozen layers keeps tensors of its own.
+    adapter_margin_share: float = 0.15
+    # The training of a language model adds to the second. Its tensors are large, and leave large blocks in the cache.
     language_cache_margin_share: float = 0.3
 
     def needed_bytes(self, peak: Peak, device: Device) -> int:
@@ -67,7 +71,7 @@ class Overhead:
         return max(self.most_needed_bytes(peak, device), min(unpressed_bytes, device.usable_memory_bytes))
 
     def margin_of(self, use: MemoryUse) -> float:
-        share = self.margin_share + self.language_margin_share * use.trains_on_tokens
+        share = self.margin_share + self.adapter_margin_share * use.trains_adapters
         return self.margin_bytes + share * (use.allocated_bytes - use.resident_bytes)
 
     def most_unpressed_bytes(self, use: MemoryUse) -> float:

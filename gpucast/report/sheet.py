@@ -12,6 +12,7 @@ from gpucast.io.text import printable
 from gpucast.report.text_table import aligned
 
 TERMINAL_WIDTH = 120
+_LEAST_FOLD = 6  # or a heading would take a line for each short word
 
 
 class Column(NamedTuple):
@@ -39,8 +40,8 @@ FIGURES = {
     "epoch_s": Column("run", duration),
     "peak_device_bytes": Column("device GiB", _gib),
     "peak_allocated_bytes": Column("allocated GiB", _gib),
-    "cost_per_million_samples": Column("cost per million samples", money_text),
-    "cost_per_epoch": Column("cost of the run", money_text),
+    "cost_per_million_samples": Column("cost per 1M samples", money_text),
+    "cost_per_epoch": Column("run cost", money_text),
     "first_token_ms": Column("first token ms"),
     "token_ms": Column("per token ms"),
     "token_range_ms": Column("90% interval", _ends),
@@ -48,12 +49,12 @@ FIGURES = {
     **{f"token_p{share}_ms": Column(f"per token p{share} ms") for share in PERCENTILES},
     "max_request_rate": Column("most requests/s"),
     "max_batch": Column("room for requests", "{:,}".format),
-    "cost_per_million_tokens": Column("cost per million tokens", money_text),
+    "cost_per_million_tokens": Column("cost per 1M tokens", money_text),
     "cost_per_month": Column("cost per month", money_text),
-    "power_w": Column("W per GPU"),
-    "energy_per_sample_j": Column("J per sample"),
-    "energy_per_token_j": Column("J per token"),
-    "epoch_energy_kwh": Column("kWh for the run"),
+    "power_w": Column("W/GPU"),
+    "energy_per_sample_j": Column("J/sample"),
+    "energy_per_token_j": Column("J/token"),
+    "epoch_energy_kwh": Column("run kWh"),
 }
 _VERDICTS = {
     "limit": Column("limit", limit_text),
@@ -110,7 +111,7 @@ class Sheet(NamedTuple):
         if self.rows and is_too_wide():
             for name, own in cells.items():
                 words = self.heading(name).replace("_", " ")
-                headings[name] = textwrap.wrap(words, max(map(len, (*words.split(), *own))))
+                headings[name] = textwrap.wrap(words, max(_LEAST_FOLD, *map(len, (*words.split(), *own))))
         for name in _DISPENSABLE:
             if name in cells and is_too_wide():
                 del cells[name], headings[name]

@@ -20,7 +20,7 @@ _MIN_ROWS = 10
 _HUBER = 0.01
 _FITTED = "context_bytes", "spare_share", "amd_context_bytes", "amd_cache_factor"
 _FACTORS = Factors({name: Factor(getattr(Overhead, name), spread=5) for name in _FITTED})
-_MARGINS = "margin_bytes", "language_margin_share"
+_MARGINS = "margin_bytes", "margin_share", "adapter_margin_share"
 _HIGH_END = 0.95  # the share of the steps that lie below the end of a 90% interval
 _MARGIN_IN_DEVIATIONS = 1.645  # of a normal distribution, for that share
 _MISREPORTED = 0.01  # the share of the runs whose verdict had some other cause, such as a setting that is not stated

@@ -105,7 +105,11 @@ def _on_networks(stored: Predictor, corpus: Corpus, config: Config) -> Predictor
     """What describes one GPU stays with the networks: their intervals, their errors and the memory overhead."""
     config = replace(stored.config, **{name: getattr(config, name) for name in ("data", "gpu", *_MAY_CHANGE)})
     fitted = _with_heads(without_heads(stored, config), corpus)
-    counts = fitted.summary["rows"] | stored.summary.get("rows", {})
+    # Of a source that the networks have learned from, the heads may have seen only a part.
+    learned = {"operators", *stored.ensemble.vocabulary.sources}
+    counts = fitted.summary["rows"] | {
+        name: rows for name, rows in stored.summary.get("rows", {}).items() if name in learned
+    }
     own_rows = dict.fromkeys((stored.training_rows + fitted.training_rows).splitlines(keepends=True))
     return replace(fitted, summary=stored.summary | {"rows": counts}, training_rows=b"".join(own_rows))
 
