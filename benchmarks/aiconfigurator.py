@@ -28,7 +28,8 @@ from gpucast.leaderboard.language import load_language
 from gpucast.leaderboard.methods import OURS, find_methods
 from gpucast.leaderboard.runner import run_splits
 from gpucast.metrics import mape, median_ape
-from gpucast.training.corpus import load_corpus
+from gpucast.predictor.checkpoint import load_checkpoint
+from gpucast.training.runs import load_head_corpus
 
 ROWS = 120
 SPLIT = "generation-model"
@@ -89,7 +90,8 @@ def their_answers(asked, python, cache):
 def held_out_ms(rows, config, method=OURS):
     """[rows, TIMES]."""
     language = load_language(config, [SPLIT])
-    (outcome,) = run_splits(load_corpus(config), [SPLIT], find_methods([method]), config, language=language)
+    corpus, methods = load_head_corpus(config, power=False), find_methods([method])
+    (outcome,) = run_splits(corpus, [SPLIT], methods, config, language=language, networks=load_checkpoint())
     tested = [language.generation[index] for run in language_runs(SPLIT, language.generation) for index in run.test]
     answers = dict(zip(tested, outcome.predicted(method)[["value", "first_token_ms"]].to_numpy(), strict=True))
     return np.array([answers[row] for row in rows])

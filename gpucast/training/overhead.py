@@ -20,10 +20,11 @@ _MIN_ROWS = 10
 _HUBER = 0.01
 _FITTED = "context_bytes", "spare_share", "amd_context_bytes", "amd_cache_factor"
 _FACTORS = Factors({name: Factor(getattr(Overhead, name), spread=5) for name in _FITTED})
-_MARGINS = "margin_bytes", "margin_share", "adapter_margin_share"
+_MARGINS = "margin_share", "adapter_margin_share"
 _HIGH_END = 0.95  # the share of the steps that lie below the end of a 90% interval
 _MARGIN_IN_DEVIATIONS = 1.645  # of a normal distribution, for that share
 _MISREPORTED = 0.01  # the share of the runs whose verdict had some other cause, such as a setting that is not stated
+_PEAK_ERROR = 0.05  # the usual one of a predicted peak, which sets how much a peak says beside a verdict
 _EFFECTIVE_RUNS = 60  # of one source, whose runs share their errors
 
 
@@ -115,13 +116,19 @@ def with_margins(overhead: Overhead, cases: Sequence[MemoryCase]) -> Overhead:
 
     def above(measured_bytes: torch.Tensor, end_bytes: Any) -> torch.Tensor:
         excess = (measured_bytes.clip(min=1) / end_bytes).log()
-        return (measured_bytes > 0) * torch.maximum(_HIGH_END * excess, (_HIGH_END - 1) * excess) / (1 - _HIGH_END)
+        return (
+            (measured_bytes > 0)
+            * torch.maximum(_HIGH_END * excess, (_HIGH_END - 1) * excess)
+            / (1 - _HIGH_END)
+            / _PEAK_ERROR
+        )
 
     def margin_loss(values: dict[str, Any]) -> torch.Tensor:
         margin_bytes = replace(overhead, **values).margin_of(use)
         lack = (needed_bytes - usable_bytes) / margin_bytes * _MARGIN_IN_DEVIATIONS
         verdicts = -(_MISREPORTED + torch.special.ndtr(lack * (2 * failed - 1))).log()
-        return weights @ (verdicts + above(allocated_bytes, use.allocated_bytes + margin_bytes))
+        # The margin's fixed bytes are for the context and the libraries' buffers, which no allocated peak shows.
+        return weights @ (verdicts + above(allocated_bytes, use.allocated_bytes + margin_bytes - overhead.margin_bytes))
 
     def cache_loss(values: dict[str, Any]) -> torch.Tensor:
         return weights @ above(
