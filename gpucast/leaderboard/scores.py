@@ -139,7 +139,7 @@ def worst_groups(outcome: SplitResult, method: str) -> pd.DataFrame:
 
 def _means(split: str, cases: pd.DataFrame, members: dict[str, np.ndarray]) -> dict[str, list[str]]:
     """Map each subset that is a mean of others to those others. One may be a mean of earlier means."""
-    means = averaged_subsets(split, set(cases["source"]), members)
+    means = averaged_subsets(split, set(cases["source"]), (name for name in members if not detail_of(name)))
     return means | {
         f"{mean}:{detail}": [f"{name}:{detail}" for name in parts]
         for mean, parts in means.items()

@@ -147,7 +147,7 @@ def _block(split: str, detail: str, rows: pd.DataFrame) -> str:
 
 def _by_detail(rows: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:
     """Group the rows by the key of its title. The single chips have a table of their own."""
-    tables = rows["subset"].map(detail_of).mask(rows["subset"].str.match("chip-.*-device-bound"), "chips")
+    tables = rows["subset"].map(detail_of).mask(rows["subset"].str.match("chip-[^:]*-device-bound[^:]*$"), "chips")
     return [(str(detail), part) for detail, part in rows.groupby(tables, sort=False)]
 
 

@@ -58,6 +58,16 @@ def test_a_chip_counts_once_and_so_does_each_of_its_sources():
     assert scores["chips-device-bound-has_gaps-cases", "gnn"] == pytest.approx((30 + 0) / 2)
 
 
+def test_energy_takes_no_part_in_the_means_of_times():
+    rows = [replace(each, energy_j=1) for each in ROWS]
+    plain, powered = (outcome_of("gpu", own, 10, gnn=[11, 26, 40, 50, 1]) for own in (ROWS, rows))
+    for answer in powered.answers["gnn"].values():
+        answer["energy_j"] = np.full(len(answer["latency_ms"]), 3.0)
+    times, scores = (score(each).set_index("subset")["mape"] for each in (plain, powered))
+    assert scores[times.index].equals(times)
+    assert scores["chips-device-bound:energy"] == pytest.approx(200)
+
+
 def test_seeds_give_a_mean_and_a_spread():
     outcomes = [outcome_of("gpu", ROWS, gnn=[10, 20, 40, step_ms, 1]) for step_ms in (110, 120, 130)]
     scores = mean_scores(outcomes).set_index("subset")
