@@ -73,6 +73,15 @@ class Measurement:
         """The time that a prediction is scored on: the time per token where it was measured, and else the whole."""
         return self.token_ms or self.latency_ms
 
+    @property
+    def mean_power_w(self) -> float | None:
+        """The power that a fit can learn from. A step's energy and time tell it too."""
+        if self.device.is_cpu or self.is_operator or self.status != "ok":
+            return None
+        if self.energy_j and self.latency_ms and not self.power_w and not self.generation:
+            return 1000 * self.energy_j / self.latency_ms / self.workload.gpus
+        return self.power_w
+
     def blinded(self) -> "Measurement":
         """Return the row without anything that was measured, as a method under test may see it."""
         return replace(self, **dict.fromkeys(_MEASURED))  # type: ignore[arg-type]

@@ -89,7 +89,7 @@ def from_row(row: Mapping[str, Any], device: Device | None = None) -> Measuremen
         for name, part in _PARTS.items()
         if generates or part is not Generation
     }
-    return Measurement(
+    measurement = Measurement(
         device=device or _device(given["gpu"], figures),
         environment=tuple(
             sorted((key.removeprefix("env_"), str(extra[key])) for key in extra if key.startswith("env_"))
@@ -97,6 +97,17 @@ def from_row(row: Mapping[str, Any], device: Device | None = None) -> Measuremen
         **parts,
         **own,
     )
+    _check_power(measurement)
+    return measurement
+
+
+def _check_power(row: Measurement) -> None:
+    """A figure far outside the board's range is in another unit, or is that of the whole machine."""
+    if (power_w := row.mean_power_w) and not row.device.tdp_w / 100 < power_w < 2 * row.device.tdp_w:
+        raise GpucastError(
+            f"The row has {power_w:,.4g} W for each GPU, and the {row.device.name}'s limit is {row.device.tdp_w:g} W. "
+            "power_w is one GPU's own watts, and energy_j the joules of one step on all GPUs."
+        )
 
 
 def rows_text(rows: Iterable[Measurement]) -> bytes:

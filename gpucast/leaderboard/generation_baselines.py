@@ -57,9 +57,9 @@ def fit_roofline(train: list[Measurement]) -> Predict:
         def decode_ms(running: Tensor) -> Tensor:
             return torch.maximum(work.weights_ms + running * work.cache_ms, running * work.compute_ms)
 
-        running, prompts = _running(work, _TERMS["reserve"], decode_ms, prompt_ms)
+        running, prompts, is_full = _running(work, _TERMS["reserve"], decode_ms, prompt_ms)
         step_ms, prefill_ms = decode_ms(running), torch.maximum(work.prefill_weights_ms, prompts * prompt_ms)
-        return _requests_ms(work, running, step_ms, prefill_ms, prompt_ms, step_ms).numpy()
+        return _requests_ms(work, running, is_full, step_ms, prefill_ms, prompt_ms, step_ms).numpy()
 
     return _on_rows(times)
 
@@ -172,15 +172,15 @@ def _columns(table: pd.DataFrame) -> SimpleNamespace:
 
 def _running(
     work: SimpleNamespace, reserve: Tensor | float, decode_ms: Callable[[Tensor], Tensor], prompt_ms: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Count the requests whose cache fits at once, and the prompts of one prefill."""
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Count the requests that run at once and the prompts of one prefill, and say whether the cache is full."""
     # A run that was measured had room for some, if need be with a larger share of the memory than is usual.
     room = torch.maximum(work.memory * (1 - reserve) - work.held, _LEAST_CACHE_SHARE * work.memory).clamp(min=1)
     running = torch.where(work.queues > 0, torch.minimum(work.batch, room), work.batch)
     for _ in range(_ROUNDS_OF_LITTLES_LAW):
         request_ms = work.output_tokens * decode_ms(running) + (running - 1) * prompt_ms
         running = torch.where(work.per_ms > 0, torch.minimum(1 + work.per_ms * request_ms, room), running)
-    return running, torch.where(work.steady > 0, 1, running)
+    return running, torch.where(work.steady > 0, 1, running), running >= room
 
 
 def _fitted_ms(work: SimpleNamespace, terms: Tensor) -> Tensor:
@@ -199,16 +199,22 @@ def _fitted_ms(work: SimpleNamespace, terms: Tensor) -> Tensor:
 
     prompt_ms = of.prefill * work.prefill_compute_ms + of.prefill_attention * work.prefill_attention_ms
     prompt_ms = prompt_ms + of.sending * work.prefill_sending_ms
-    running, prompts = _running(work, of.reserve, decode_ms, prompt_ms)
+    running, prompts, is_full = _running(work, of.reserve, decode_ms, prompt_ms)
     step_ms = decode_ms(running)
     least_ms = slower(of.weights * work.prefill_weights_ms + fixed_ms, of.prefill_layer * work.layers, 6)
     prefill_ms = slower(least_ms, prompts * prompt_ms, 2)
     waiting_ms = of.waiting * (step_ms + prompt_ms) * running.log()
-    return _requests_ms(work, running, step_ms, prefill_ms, prompt_ms, waiting_ms)
+    return _requests_ms(work, running, is_full, step_ms, prefill_ms, prompt_ms, waiting_ms)
 
 
 def _requests_ms(
-    work: SimpleNamespace, running: Tensor, step_ms: Tensor, prefill_ms: Tensor, prompt_ms: Tensor, waiting_ms: Tensor
+    work: SimpleNamespace,
+    running: Tensor,
+    is_full: Tensor,
+    step_ms: Tensor,
+    prefill_ms: Tensor,
+    prompt_ms: Tensor,
+    waiting_ms: Tensor,
 ) -> Tensor:
     """Compose TIMES from the times of a decode step, the prefill, one prompt within it, and a new request's wait."""
     interrupted = work.steady * (1 - work.median_gap)
@@ -220,6 +226,6 @@ def _requests_ms(
     # At a rate, prompts queue by Kingman's formula. Beyond the capacity, a request also waits for half the backlog.
     busy = (work.per_ms * prompt_ms).clamp(max=_MOST_BUSY)
     backlog_ms = work.sent / 2 * (decoding_ms / running - 1 / work.per_ms.clamp(min=1e-9)).clamp(min=0)
-    at_rate_ms = busy / (1 - busy) * work.gap_variation**2 / 2 * prompt_ms + backlog_ms
+    at_rate_ms = busy / (1 - busy) * work.gap_variation**2 / 2 * prompt_ms + is_full * backlog_ms
     queued_ms = torch.where(work.per_ms > 0, at_rate_ms, queued_ms)
     return torch.stack([own_ms + work.steady * queued_ms, token_ms, own_ms + decoding_ms + queued_ms])

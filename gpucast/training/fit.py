@@ -154,6 +154,8 @@ def _with_divided_intervals(
     measured_ms = np.array([case.row.latency_ms for case in sample] * 2, float)
     errors = np.log([each.whole.latency_ms for each in timed] / measured_ms)
     uncertainties = [each.uncertainty for each in timed]
+    source_of = np.array([sources.index(case.row.source) for case in sample])
+    weights = weights / np.bincount(source_of, weights)[source_of]  # so that the sources count alike here too
     intervals = fit_intervals(predictor.intervals, uncertainties, errors, np.tile(weights, 2), DIVIDED)
     return replace(predictor, intervals=intervals)
 

@@ -46,7 +46,7 @@ from gpucast.training import tensors
 from gpucast.training.corpus import Progress
 from gpucast.training.factors import fit
 from gpucast.training.intervals import fit_intervals
-from gpucast.training.power import measured_power_w, with_generation_power
+from gpucast.training.power import with_generation_power
 from gpucast.workload import Workload
 
 # At a rate the schedule follows the steps' times, so the fit runs the scheduler again before each of these rounds.
@@ -138,7 +138,7 @@ def with_generation(predictor: Predictor, cases: GenerationCases) -> Predictor:
     """Return the predictor with a generation head, its power and its intervals, fitted to these cases alone."""
     cases = cases.take(index for index, row in enumerate(cases.rows) if row.scored_ms or row.first_token_ms)
     head = _fit_head(cases) if cases.rows else GenerationHead()
-    powered, pieces = cases.take(index for index, row in enumerate(cases.rows) if measured_power_w(row)), []
+    powered, pieces = cases.take(index for index, row in enumerate(cases.rows) if row.mean_power_w), []
     if powered.rows:
         origins = [head_origins(head, question) for question in powered.inputs.questions]
         pieces = generation_pieces(powered.inputs, scheduled(head, powered.inputs, origins))

@@ -27,25 +27,16 @@ _ITERATIONS = 80
 _INTERVAL_ROWS = 200
 
 
-def measured_power_w(row: Measurement) -> float | None:
-    """A step's energy and time tell its power too."""
-    if row.device.is_cpu or row.is_operator or row.status != "ok":
-        return None
-    if row.energy_j and row.latency_ms and not row.power_w and not row.generation:
-        return 1000 * row.energy_j / row.latency_ms / row.workload.gpus
-    return row.power_w
-
-
 def with_power(predictor: Predictor, corpus: Corpus) -> Predictor:
     """Return the predictor with the power of the corpus's steps, or without any if none of them measured it."""
-    measured = corpus.where(lambda row: bool(measured_power_w(row)))
+    measured = corpus.where(lambda row: bool(row.mean_power_w))
     if not measured.rows:
         return replace(predictor, power=Factors(POWER))
     steps = timed_rows(predictor, measured)
     runs = [
         step_pieces(Setting.of(row), step.single, step.whole) for row, step in zip(measured.rows, steps, strict=True)
     ]
-    measured_w = np.array(list(map(measured_power_w, measured.rows)), float)
+    measured_w = np.array([row.mean_power_w for row in measured.rows], float)
     power = _fitted(Factors(POWER), runs, measured_w, {TYPICAL}.union(*(run.origins for run in runs)))
 
     # Few GPUs have had their power measured, so each row also counts as it would by a fit without its GPU.
@@ -65,7 +56,7 @@ def with_generation_power(power: Factors, rows: Sequence[Measurement], runs: Seq
     """Return the factors with the terms of generation fitted anew to these rows, which all measured their power."""
     power = power.without(lambda name: kind_of(name) in GENERATION_KINDS)
     free = {name for run in runs for name in run.origins if kind_of(name) in GENERATION_KINDS}
-    return _fitted(power, runs, np.array(list(map(measured_power_w, rows)), float), free)
+    return _fitted(power, runs, np.array([row.mean_power_w for row in rows], float), free)
 
 
 def _fitted(power: Factors, runs: Sequence[Pieces], measured_w: np.ndarray, free: set[str]) -> Factors:

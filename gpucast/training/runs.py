@@ -30,7 +30,7 @@ from gpucast.training.fit import (
 )
 from gpucast.training.generation_head import generation_cases, with_generation
 from gpucast.training.overhead import fit_overhead, margin_cases, memory_cases, with_margins
-from gpucast.training.power import measured_power_w, with_power
+from gpucast.training.power import with_power
 from gpucast.training.schedule import schedule_cases
 from gpucast.training.scoring import answer_rows
 from gpucast.training.tracking import errors_by_source
@@ -49,7 +49,7 @@ def load_head_corpus(config: Config, progress: Progress | None = None, power: bo
     """Return what the heads learn from: the models that a system measured on several GPUs, and any with a `power`."""
     rows = load_measurements(config.data, config.gpu or None)
     shared = {(row.source, row.system, row.recipe) for row in rows if row.workload.gpus > 1}
-    kept = [row for row in rows if (row.source, row.system, row.recipe) in shared or (power and measured_power_w(row))]
+    kept = [row for row in rows if (row.source, row.system, row.recipe) in shared or (power and row.mean_power_w)]
     return build_corpus(kept, config.workers, progress)
 
 

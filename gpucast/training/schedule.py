@@ -47,6 +47,7 @@ _FIRST_ERROR_SCALE = 0.3
 _TABLE_ERROR_SCALE = 0.1
 _TERM_FREEDOM = 4  # so that one source's fault does not drag the typical value after it
 _FIRST_LOOP_SHARE = 0.1  # of a source's shortest step
+_MOST_FIRST_LOOP_MS = 30  # from higher up, a source of only long steps would keep a loop of seconds
 _SCALES = "error_scales"
 _TEST_ONLY_SOURCES = ("neusight",)
 
@@ -176,7 +177,9 @@ def _starting_factors(earlier: Factors, cases: Sequence[Case]) -> Factors:
         for origin in case.step.origins:
             times_ms[origin].append(case.row.latency_ms or 0)
     loops = {
-        origin: {"step_ms": math.log(1 + _FIRST_LOOP_SHARE * min(own) / FACTORS["step_ms"].prior)}
+        origin: {
+            "step_ms": math.log(1 + min(_FIRST_LOOP_SHARE * min(own), _MOST_FIRST_LOOP_MS) / FACTORS["step_ms"].prior)
+        }
         for origin, own in times_ms.items()
         if kind_of(origin) == "source-kernels"
     }

@@ -10,13 +10,14 @@ from hypothesis import strategies as st
 from toy_measurements import toy_corpus
 
 import gpucast
+from gpucast.dataset.user_measurements import read_measurements
 from gpucast.factors import TYPICAL, Factors
 from gpucast.gnn.setting import Setting
 from gpucast.hardware.catalogue import find_device, list_devices
 from gpucast.predictor.checkpoint import load_checkpoint, save_checkpoint
 from gpucast.predictor.power import POWER, Pieces, idle_power_w, origins_of, powers_w
 from gpucast.training.corpus import Corpus
-from gpucast.training.power import measured_power_w, with_power
+from gpucast.training.power import with_power
 from gpucast.training.scoring import answer_rows
 from gpucast.workload import Workload
 
@@ -47,7 +48,7 @@ def test_far_below_the_limit_the_costs_add_up():
 def test_a_fit_finds_the_power_of_rows_that_give_only_their_energy():
     corpus = toy_corpus().where(lambda row: row.workload.gpus == 1)
     rows = [replace(row, energy_j=0.6 * row.device.tdp_w * row.latency_ms / 1000) for row in corpus.rows]
-    assert measured_power_w(rows[0]) == pytest.approx(0.6 * rows[0].device.tdp_w)
+    assert rows[0].mean_power_w == pytest.approx(0.6 * rows[0].device.tdp_w)
     predictor = with_power(load_checkpoint(), Corpus(rows, corpus.graphs))
     shares = answer_rows(predictor, corpus).outputs["power_w"] / [row.device.tdp_w for row in rows]
     assert np.median(shares) == pytest.approx(0.6, abs=0.03)
@@ -102,3 +103,12 @@ def test_a_checkpoint_that_has_learned_no_energy_gives_none(tmp_path, cli):
     assert "energy" not in str(tokens)
     with pytest.raises(gpucast.GpucastError, match="learned from measured power"):
         gpucast.sweep("test_resnet", gpu=["T4", "L4"], rank="energy", checkpoint=tmp_path)
+
+
+@pytest.mark.parametrize("cells", ["68200,", ",4810", ",0.0013"])
+def test_a_power_in_another_unit_is_refused(tmp_path, cells):
+    (path := tmp_path / "runs.csv").write_text(
+        f"model,gpu,batch,latency_ms,power_w,energy_j\nresnet50,T4,64,70.5,{cells}"
+    )
+    with pytest.raises(gpucast.GpucastError, match=r"line 2: .* W for each GPU, and the T4's limit is 70 W"):
+        read_measurements(path)
