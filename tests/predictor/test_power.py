@@ -91,7 +91,7 @@ def test_a_table_ranks_by_energy_and_a_cpu_has_none(cli):
     table = gpucast.sweep("test_resnet", gpu=["Core-i9-10940X", "H100", "T4", "L4"], batch=[1, 256], rank="energy")
     assert table["energy_per_sample_j"][:6].is_monotonic_increasing
     assert table["power_w"].isna().tolist() == [False] * 6 + [True] * 2
-    assert "energy_per_sample_j" in cli("sweep", "test_resnet", "--gpu", "t4,l4", "--rank", "energy")[1]
+    assert "J/sample" in cli("sweep", "test_resnet", "--gpu", "t4,l4", "--rank", "energy")[1]
 
 
 def test_a_checkpoint_that_has_learned_no_energy_gives_none(tmp_path, cli):
