@@ -11,7 +11,7 @@ README = (ROOT / "README.md").read_text()
 
 
 def test_the_demo_runs_the_readmes_commands():
-    shown = re.findall(r"(?m)^\$ (gpucast .*)", README)
+    shown = re.findall(r"(?m)^(?:\$ )?(gpucast (?:predict|generation) .*)", README)
     assert re.findall(r"\$\(BIN\)/(gpucast .*)", (ROOT / "Makefile").read_text()) == shown != []
 
 
@@ -30,7 +30,11 @@ def test_the_example_of_layouts_runs():
 
 
 def test_the_headline_figures_are_the_leaderboards():
-    assert headline_markdown(ROOT / "results") in README
+    table = headline_markdown(ROOT / "results")
+    assert table in (ROOT / "docs/leaderboard.md").read_text()
+    # The README has some of those lines, with the mean over sources alone.
+    shown = re.findall(r"(?m)^\|.*%.*", README)
+    assert shown and set(shown) <= set(re.sub(r" / [^|]*", " ", table).splitlines())
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
