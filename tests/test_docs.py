@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from pages import PAGES, ROOT, blocks
+from pages import PAGES, ROOT, blocks, commands_of
 
 from gpucast.report.leaderboard import headline_markdown
 
@@ -11,7 +11,7 @@ README = (ROOT / "README.md").read_text()
 
 
 def test_the_demo_runs_the_readmes_commands():
-    shown = re.findall(r"(?m)^(?:\$ )?(gpucast (?:predict|generation) .*)", README)
+    shown = [line for block in commands_of(ROOT / "README.md") for line, _ in block if line.startswith("gpucast ")]
     assert re.findall(r"\$\(BIN\)/(gpucast .*)", (ROOT / "Makefile").read_text()) == shown != []
 
 

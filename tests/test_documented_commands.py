@@ -17,7 +17,7 @@ from unittest.mock import Mock
 import pytest
 import typer.main
 from builtin_rows import write_builtin_rows
-from pages import NUMBER, PAGES, ROOT, blocks, numbers
+from pages import NUMBER, PAGES, ROOT, commands_of, numbers
 from toy_measurements import WIDTHS, toy_row
 
 from gpucast.cli.main import build_app
@@ -68,15 +68,6 @@ FILES = {
     "plan.toml": 'models = "resnet50"\n',
     "cpu.toml": 'vendor = "CPU"\nsm_count = 1\nfp32_tflops = 0.1\nmemory_gb = 8\nmemory_gbps = 20\n',
 }
-
-
-def commands_of(page):
-    """For each block, its commands with the output that is shown for each, or None."""
-    text = page.read_text()
-    for block in blocks(text, "console"):
-        yield [tuple(part.split("\n", 1)) for part in re.split(r"(?m)^\$ ", block)[1:]]
-    for block in blocks(text, "", "sh", "bash", "shell"):
-        yield [(re.sub(r"\s+#.*", "", line), None) for line in block.splitlines() if line.strip()]
 
 
 BLOCKS = {f"{page.relative_to(ROOT)}:{n}": block for page in PAGES for n, block in enumerate(commands_of(page), 1)}
