@@ -16,6 +16,7 @@ from gpucast.gnn.kernel_features import is_depthwise, is_kind
 from gpucast.gnn.setting import Setting
 from gpucast.hardware.device import Device
 from gpucast.training.corpus import Corpus
+from gpucast.training.sampling import row_weights
 from gpucast.workload import Precision
 
 Predict = Callable[[pd.DataFrame], Any]  # a time for each row, or a table with some of the columns MEASURED
@@ -99,11 +100,9 @@ def scored_part(table: pd.DataFrame, run: Run, measured: bool = False) -> pd.Dat
 
 
 def balanced_weights(table: pd.DataFrame) -> np.ndarray:
-    """Weights with a mean of 1 that keep the largest source from drowning the others, by source and mode."""
-    weights = table.groupby(["source", "mode", "is_cpu"])["batch"].transform("size").to_numpy(float) ** (
-        Config.balance - 1
-    )
-    return weights * len(weights) / max(weights.sum(), 1e-9)
+    """The weights that our network trains with, which keep the largest source from drowning the others."""
+    cases = table[["source", "mode", "gpu", "model", "precision"]].itertuples(index=False, name=None)
+    return row_weights(list(cases), Config.balance)
 
 
 def best_on(validation: pd.DataFrame, candidates: Sequence[Predict]) -> Predict:

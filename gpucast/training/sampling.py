@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 
 import numpy as np
 
@@ -19,19 +20,21 @@ _MIN_STEPS_PER_EPOCH = 8
 _TYPICAL_NODES = 120
 
 
-def row_weights(rows: Sequence[Measurement], balance: float) -> np.ndarray:
+def row_weights(cases: Sequence[tuple[str, ...]], balance: float) -> np.ndarray:
     """Weights with a mean of 1, under which each source, mode and device counts as its rows to the power `balance`.
 
     The rows of one model and precision there count as their root, since they mostly repeat each other.
+
+    Args:
+        cases: Each row's source, mode, device, model and precision.
+        balance: From 0, where all count the same, to 1.
     """
-    groups = [(row.source, row.workload.mode, row.device.name) for row in rows]
-    cases = [(group, row.recipe.model, row.workload.precision) for group, row in zip(groups, rows, strict=True)]
     repeats = Counter(cases)
     sizes: dict[tuple[str, ...], float] = defaultdict(float)
-    for (group, _, _), count in repeats.items():
-        sizes[group] += count**0.5
-    weights = np.array([repeats[case] ** -0.5 * sizes[case[0]] ** (balance - 1) for case in cases])
-    return weights / weights.mean()
+    for case, count in repeats.items():
+        sizes[case[:3]] += count**0.5
+    weights = np.array([repeats[case] ** -0.5 * sizes[case[:3]] ** (balance - 1) for case in cases])
+    return weights * len(weights) / max(weights.sum(), 1e-9)
 
 
 def _operator_chance(rows: Sequence[Measurement]) -> np.ndarray | None:
@@ -51,7 +54,8 @@ class Epochs:
         self.log_ms = np.log(corpus.latency_ms).astype(np.float32)
         is_operator = np.array([row.is_operator for row in corpus.rows])
         self.models, self.operators = np.flatnonzero(~is_operator), np.flatnonzero(is_operator)
-        weights = row_weights([corpus.rows[i] for i in self.models], config.balance)
+        case_of = attrgetter("source", "workload.mode", "device.name", "recipe.model", "workload.precision")
+        weights = row_weights([case_of(corpus.rows[i]) for i in self.models], config.balance)
         # A large graph is drawn less often and weighs more when it is, which gives more rows for the same work.
         nodes = np.array([len(self.graphs[i].nodes) for i in self.models])
         draws = weights / np.sqrt(np.maximum(nodes / _TYPICAL_NODES, 1))

@@ -126,10 +126,10 @@ def test_two_processes_train_one_network_under_ddp(data, tmp_path):
     assert load_checkpoint(tmp_path).ensemble.members[0].weights["out.weight"].any()
 
 
-def test_a_small_source_is_not_drowned(data):
-    row = load_measurements([str(data)])[0]
-    rows = [replace(row, recipe=replace(row.recipe, model=f"model{number}")) for number in range(10_000)]
-    weights = row_weights([*rows, *(replace(each, source="small") for each in rows[:100])], 0.5)
+def test_a_small_source_is_not_drowned():
+    sizes = {"large": 10_000, "small": 100}
+    cases = [(source, "infer", "T4", f"model{number}", "fp32") for source in sizes for number in range(sizes[source])]
+    weights = row_weights(cases, 0.5)
     assert weights[:10_000].sum() / weights[10_000:].sum() == pytest.approx(10)
 
 
@@ -155,9 +155,8 @@ def test_seconds_in_a_milliseconds_column_are_refused(cli, tmp_path):
     assert "seconds" in error
 
 
-def test_repeats_count_as_their_root_and_each_gpu_of_a_source_counts_apart(data):
-    row = load_measurements([str(data)])[0]
-    on_another = replace(row, device=replace(row.device, name="another"))
+def test_repeats_count_as_their_root_and_each_gpu_of_a_source_counts_apart():
+    row, on_another = (("timm", "infer", gpu, "resnet50", "fp32") for gpu in ("T4", "L4"))
     weights = row_weights([row] * 16 + [on_another], 1.0)
     assert weights[:16].sum() / weights[16] == pytest.approx(4)
     assert row_weights([row] * 16 + [on_another], 0.0)[:16].sum() == pytest.approx(17 / 2)
