@@ -1,6 +1,6 @@
 """What each release answered, from the checkpoints and graphs that it stored.
 
-Those checkpoints are tiny and only show the formats. The serving times in calibrated-v2 are made up.
+Those checkpoints are tiny and only show the formats. The serving times in calibrated-v2 and -v3 are made up.
 """
 
 import json
@@ -29,7 +29,7 @@ def answer(case, checkpoint, monkeypatch):
     return gpucast.predict("stored", checkpoint=checkpoint, **node | case["question"])
 
 
-@pytest.mark.parametrize("name", ["trained-v1", "calibrated-v1", "calibrated-v2"])
+@pytest.mark.parametrize("name", ["trained-v1", "calibrated-v1", "calibrated-v2", "calibrated-v3"])
 @pytest.mark.parametrize("saved_again", [False, True])
 def test_a_released_checkpoint_gives_its_one_gpu_answers_on_stored_graphs(name, saved_again, monkeypatch, tmp_path):
     save_checkpoint(load_checkpoint(COMPAT / name), tmp_path)
@@ -49,6 +49,8 @@ def test_a_released_checkpoint_gives_its_one_gpu_answers_on_stored_graphs(name, 
             # Times may differ in the rounding of float32, and bytes not at all.
             expected = pytest.approx(released[field], rel=1e-4 * field.endswith("_ms"))
             assert getattr(prediction, field) == expected, (field, case["question"])
+        if "energy_j" in released:
+            assert prediction.energy_j == pytest.approx(released["energy_j"], rel=1e-4)
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if "gpus" in case["question"]])
@@ -60,7 +62,7 @@ def test_on_several_gpus_todays_schedule_stays_near_a_released_answer(case, monk
     assert 0 < prediction.scaling_efficiency <= 1.2
 
 
-@pytest.mark.parametrize("name", ["checkpoint-v1", "trained-v1", "calibrated-v1", "calibrated-v2"])
+@pytest.mark.parametrize("name", ["checkpoint-v1", "trained-v1", "calibrated-v1", "calibrated-v2", "calibrated-v3"])
 def test_every_stored_weight_is_kept(name, tmp_path):
     save_checkpoint(load_checkpoint(COMPAT / name), tmp_path)
     stored, saved = (load_file(next(folder.glob("*.safetensors"))) for folder in (COMPAT / name, tmp_path))
@@ -121,8 +123,21 @@ def test_a_checkpoint_of_version_2_opens_whole(tmp_path):
     assert (list(predictor.calibrations), l40s) == ([cpu], "L40S")
 
 
-def test_a_calibration_of_version_2_is_refitted_from_the_rows_that_it_kept(cli, tmp_path):
-    code, out, error = cli("calibrate", COMPAT / "calibrated-v2", "--out", tmp_path, "--json")
+def test_a_checkpoint_of_version_3_opens_whole(tmp_path):
+    folder = COMPAT / "calibrated-v3"
+    save_checkpoint(load_checkpoint(folder), tmp_path)
+    stored, saved = (json.loads((each / "checkpoint.json").read_text()) for each in (folder, tmp_path))
+    for part in ("config", "vocabulary", "scope", "schedule", "generation", "power", "intervals", "overhead"):
+        assert stored[part].items() <= saved[part].items(), part
+    assert stored["calibrations"] == saved["calibrations"]
+    for kind in ("training", "calibration"):
+        (rows,) = folder.glob(f"{kind}-*.jsonl")
+        assert (tmp_path / rows.name).read_bytes() == rows.read_bytes()
+
+
+@pytest.mark.parametrize("name", ["calibrated-v2", "calibrated-v3"])
+def test_a_calibration_is_refitted_from_the_rows_that_it_kept(name, cli, tmp_path):
+    code, out, error = cli("calibrate", COMPAT / name, "--out", tmp_path, "--json")
     assert code == 0, error
     assert sorted(each["rows"] for each in json.loads(out)) == [4, 6]
 

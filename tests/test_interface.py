@@ -3,6 +3,8 @@
 import dataclasses
 import inspect
 import json
+import re
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -49,3 +51,9 @@ def test_json_keys(cli, monkeypatch, command):
     assert code == 0, error
     answer = json.loads(out)
     assert set(RELEASED["json"][command].split()) <= set(answer[0] if isinstance(answer, list) else answer)
+
+
+def test_the_version_is_the_changelogs_newest_release(cli):
+    newest = re.search(r"^## (\d\S+)", (COMPAT.parents[1] / "CHANGELOG.md").read_text(), re.MULTILINE)[1]
+    assert tomllib.loads((COMPAT.parents[1] / "pyproject.toml").read_text())["project"]["version"] == newest
+    assert cli("--version")[:2] == (0, f"gpucast {newest}\n")

@@ -9,13 +9,26 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib import import_module
-from typing import NoReturn
+from typing import Annotated, NoReturn
 
 import typer
 
 from gpucast.cli import commands
 from gpucast.errors import GpucastError
 from gpucast.io.text import printable
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version  # slow to import
+
+        print(f"gpucast {version('gpucast')}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None: ...
 
 
 def build_app(wanted: str = "") -> typer.Typer:
@@ -27,8 +40,8 @@ def build_app(wanted: str = "") -> typer.Typer:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    # A callback keeps the commands as sub-commands, however few there are.
-    app.callback()(lambda: None)
+    # A callback also keeps the commands as sub-commands, however few there are.
+    app.callback()(_options)
     names = [found.name for found in pkgutil.iter_modules(commands.__path__)]
     for name in [wanted] if wanted in names else names:
         module = import_module(f"{commands.__name__}.{name}")
