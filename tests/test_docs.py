@@ -5,6 +5,7 @@ import re
 import pytest
 from pages import PAGES, ROOT, blocks, commands_of
 
+from gpucast.leaderboard.results import read_scores
 from gpucast.report.leaderboard import headline_markdown
 
 README = (ROOT / "README.md").read_text()
@@ -35,6 +36,18 @@ def test_the_headline_figures_are_the_leaderboards():
     # The README has some of those lines, with the mean over sources alone.
     shown = re.findall(r"(?m)^\|.*%.*", README)
     assert shown and set(shown) <= set(re.sub(r" / [^|]*", " ", table).splitlines())
+
+
+def test_the_figures_of_single_subsets_are_the_leaderboards():
+    scores = read_scores(ROOT / "results")
+    rows = re.findall(r"(?m)^\| `(\S+)`(.* \d+\.\d .*)", (ROOT / "docs/leaderboard.md").read_text())
+    assert len(rows) > 40
+    for name, rest in rows:
+        # A row starts with its subset, or else with its split.
+        subsets = [name, f"{name}-device-bound"]
+        own = scores[scores["subset"].isin(subsets) | (scores["split"] == name)]
+        stored = {f"{value:.1f}" for value in own[["mape", "median_ape"]].to_numpy().ravel()}
+        assert set(re.findall(r"\d+\.\d\b", rest)) <= stored, name
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

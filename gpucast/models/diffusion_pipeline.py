@@ -61,7 +61,9 @@ def build_part(name: str, recipe: Recipe) -> nn.Module:
     except ImportError as error:
         raise GpucastError(NEEDS_TRANSFORMERS) from error
     model_class, config_class, fields = _TEXT_ENCODERS[name]
-    return getattr(transformers, model_class)(getattr(transformers, config_class)(**fields))
+    encoder = getattr(transformers, model_class)(getattr(transformers, config_class)(**fields))
+    encoder.tie_weights()  # transformers 5.0 leaves them apart on the meta device
+    return encoder
 
 
 def whole_image(one_pass: Example, steps: int, build: Callable[[str], nn.Module]) -> Example:

@@ -90,7 +90,7 @@ def test_flash_attn_skips_the_keys_outside_a_window_where_a_mask_would_not():
 
 
 def test_a_bias_on_the_scores_is_refused_by_flash_attn():
-    with pytest.raises(gpucast.GpucastError, match="The attention library flash2"):
+    with pytest.raises(gpucast.GpucastError, match=r"(?i)flash2.*leave attention out"):
         decoder("t5", "flash_attention_2", d_ff=64)
 
 
