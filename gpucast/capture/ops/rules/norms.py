@@ -65,7 +65,14 @@ register(
     shape=_layer_norm_backward,
     kernels=_on_dense_rows,
 )
+
+
+def _weight_norm_backward(grad: Spec, direction: Spec, length: Spec, *_: Any) -> tuple:
+    return dense(direction.shape, direction.dtype), dense(length.shape, length.dtype)
+
+
 register("weight_norm_interface", "layer_norm", kernels=_on_dense_rows)
+register("_weight_norm_interface_backward", "layer_norm", shape=_weight_norm_backward, kernels=_on_dense_rows)
 
 
 def _group_norm(
