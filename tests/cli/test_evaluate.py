@@ -95,6 +95,15 @@ def test_version_1s_scores_on_unseen_gpus_are_kept_apart_from_todays(evaluate):
     assert [scores["gpu-v1", "all", method]["mape"] for method in ("gnn", "flops")] == ["1.0", "3.0"]
 
 
+def test_version_2s_scores_are_kept_whole_beside_a_new_run(evaluate):
+    stored = SAMPLE.with_name("results-v2")
+    shutil.copytree(stored, "old")
+    Path("old/evaluation.json").write_text('{"version": 2, "settings": {"data": ["runs.jsonl"]}}')
+    assert evaluate("--split", "model", "--method", "flops", "--out", "old")[0] == 0
+    assert read_scores(stored).items() < read_scores("old").items()
+    assert Path("old/worst.csv").read_text() == (stored / "worst.csv").read_text()
+
+
 def test_other_settings_never_touch_the_committed_figures(evaluate):
     shutil.copytree(SAMPLE, "results")
     arguments = "--split", "model", "--method", "roofline"
