@@ -144,7 +144,9 @@ def test_a_block_of_commands_runs(name, checkout, run, tmp_path, monkeypatch):
         # A recording's figures are those of the machine that made it.
         if shown and "run.jsonl" not in command:
             assert NUMBER.sub("", out).split() == NUMBER.sub("", shown).split()
-            assert numbers(out) == pytest.approx(numbers(shown), rel=TOLERANCE, abs=0.011)
+            # The scheduler turns another processor's rounding into a few percent of a percentile.
+            tolerance = max(TOLERANCE, 0.08 * ("--percentile" in command))
+            assert numbers(out) == pytest.approx(numbers(shown), rel=tolerance, abs=0.011)
     if len(reasons) == len(BLOCKS[name]):
         pytest.skip(" ".join(reasons))
 
