@@ -15,7 +15,7 @@ test: .venv/installed
 
 # The same tests, on the lowest version of each dependency that pyproject.toml allows.
 test-oldest: $(OLDEST)/installed
-	OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR) $(OLDEST)/bin/pytest $(PYTEST_FLAGS)
+	OMP_NUM_THREADS=1 $(OLDEST)/bin/pytest $(PYTEST_FLAGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -38,5 +38,5 @@ $(OLDEST)/installed: pyproject.toml
 	$(OLDEST)/bin/pip install -q uv build hatchling hypothesis pytest pytest-xdist
 	$(OLDEST)/bin/uv pip compile -q --python $(OLDEST) --resolution lowest-direct --upgrade \
 		--extra transformers --extra diffusers --extra ray --extra ui pyproject.toml -o $(OLDEST)/oldest.txt
-	$(OLDEST)/bin/uv pip install -q --python $(OLDEST) -r $(OLDEST)/oldest.txt
+	$(OLDEST)/bin/uv pip install -q --python $(OLDEST) -r $(OLDEST)/oldest.txt -e .
 	touch $@
